@@ -1,0 +1,65 @@
+"""Time several callables in turn on the GPU, and print the figures with their hardware."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+_FLUSH_BYTES = 256 << 20
+_HEAD_START_CYCLES = 600_000  # about 0.3 ms, in which the host queues the timed launches
+
+
+def hardware() -> str:
+    triton = importlib.metadata.version("triton")
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton}"
+
+
+def time_in_turn(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 30, *, with_host: bool = False
+) -> dict[str, float]:
+    """Median microseconds of each call, from a cold L2 cache.
+
+    Every round runs each call once, so drifting clocks affect all alike. ``with_host`` counts the
+    time that the GPU waits for Python, as a whole model would; otherwise the host runs ahead.
+    """
+    for call in (*calls.values(), *calls.values()):
+        call()
+    flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in calls}
+    order = list(calls)
+    for _ in range(rounds):
+        for name in order:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flush.sum()  # a read: written lines would be evicted at the timed call's expense
+            if with_host:
+                torch.cuda.synchronize()
+            else:
+                torch.cuda._sleep(_HEAD_START_CYCLES)
+            start.record()
+            calls[name]()
+            end.record()
+            events[name].append((start, end))
+        order.append(order.pop(0))
+    torch.cuda.synchronize()
+    return {
+        name: 1000 * statistics.median(start.elapsed_time(end) for start, end in pairs)
+        for name, pairs in events.items()
+    }
+
+
+def print_table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
+    """A Markdown table with one column for each key that any row has."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    print(f"\n{title} ({hardware()})\n")
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    for row in rows:
+        print(f"| {' | '.join(_cell(row.get(column, '')) for column in columns)} |", flush=True)
+
+
+def _cell(value: object) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"

@@ -1,0 +1,184 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxsurgery import ops
+from tests.kernels.support import (
+    DEVICE,
+    DTYPES,
+    HALF,
+    INTERPRETED,
+    assert_as_accurate,
+    gpu_only,
+    normal,
+    run,
+    runs_kernels,
+    widened,
+)
+
+pytestmark = runs_kernels
+
+
+@pytest.fixture(params=["hopper", "portable"])
+def each_path(request, monkeypatch):
+    from fxsurgery.kernels import attention_launch
+
+    if not INTERPRETED and request.param == "hopper":
+        return
+    monkeypatch.setattr(attention_launch, "is_hopper", lambda _: request.param == "hopper")
+
+
+def qkv(queries, keys, size=16, *, batch=1, heads=2, key_heads=None, value_size=None, dtype=HALF):
+    key_heads = key_heads or heads
+    return (
+        normal(batch, queries, heads, size, dtype=dtype).transpose(1, 2),
+        normal(batch, keys, key_heads, size, dtype=dtype).transpose(1, 2),
+        normal(batch, key_heads, keys, value_size or size, dtype=dtype),
+    )
+
+
+def check(*args):
+    result = run(ops.attention, *args)
+    baseline = ops.attention.reference(*args)
+    assert_as_accurate(result, baseline, ops.attention.reference(*widened(args)))
+    return result
+
+
+def distances(queries, keys):
+    return torch.arange(queries, device=DEVICE)[:, None] - torch.arange(keys, device=DEVICE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("causal", [False, True])
+def test_lengths_that_differ_and_straddle_tiles(each_path, dtype, causal):
+    for queries, keys in [(131, 65), (37, 257)]:
+        check(*qkv(queries, keys, dtype=dtype), None, causal)
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(1, 3), (12, 12), (72, 40), (64, 256)])
+def test_any_head_size(size, value_size):
+    check(*qkv(33, 70, size, value_size=value_size), None, True)
+
+
+def test_grouped_heads_and_batches(each_path):
+    check(*qkv(40, 140, batch=2, heads=6, key_heads=2), None, True)
+
+
+def test_more_heads_than_one_band(monkeypatch):
+    from fxsurgery.kernels import attention_launch
+
+    monkeypatch.setattr(attention_launch, "L2_BYTES_FOR_KEYS", 3 * 70 * 32 * 2)
+    check(*qkv(70, 70, batch=2, heads=2), None, True)
+
+
+MASKS = {
+    "window": lambda d: (d <= 0) & (d > -400),
+    "late": lambda d: d < -380,
+    "sinks": lambda d: (d[:1] > -128) | (d < -380),
+    "padding": lambda d: torch.stack([d[:1] > -300, d[:1] > 0])[:, None],
+    "queries": lambda d: d[:, :1] % 3 == 0,
+    "random": lambda d: torch.rand(2, *d.shape, device=DEVICE) < 0.5,
+    "transposed": lambda d: (d <= 0).t().contiguous().t(),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_boolean_masks(each_path, name):
+    batch, heads = 1 + (name == "padding"), 1 + (name == "random")
+    mask = MASKS[name](distances(140, 530))
+    result = check(*qkv(140, 530, batch=batch, heads=heads), mask)
+    assert not result.masked_select(~mask.any(-1, keepdim=True)).any()
+
+
+def test_a_mask_and_the_causal_triangle_both_apply():
+    check(*qkv(200, 512, heads=1), distances(200, 512) < 150, True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("queries", [3, 40])
+def test_float_masks(dtype, queries):
+    mask = normal(2, queries, 530, dtype=dtype)
+    mask[0, 1] = mask[1, :, :300] = -torch.inf
+    result = check(*qkv(queries, 530, dtype=dtype), mask)
+    assert not result[0, 0, 1].any()
+
+
+def test_a_row_masked_with_the_least_float_attends_evenly_as_in_eager():
+    query, key, value = qkv(20, 70, dtype=torch.float32)
+    mask = torch.full((1, 70), torch.finfo(torch.float32).min, device=DEVICE)
+    result = run(ops.attention, query, key, value, mask)
+    torch.testing.assert_close(result, value.mean(2, keepdim=True).expand_as(result))
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.0, -0.5])
+def test_scales(scale):
+    check(*qkv(70, 70, heads=1), None, True, scale)
+
+
+@pytest.mark.parametrize(("queries", "heads", "key_heads"), [(1, 2, 2), (1, 6, 2), (7, 3, 1)])
+def test_decoding_splits_the_keys_and_packs_the_heads(queries, heads, key_heads):
+    operands = qkv(queries, 777, heads=heads, key_heads=key_heads)
+    check(*operands)
+    check(*operands, None, True)
+    mask = torch.rand(heads, 1, 777, device=DEVICE) < 0.5
+    mask[0] = mask[1, :, 200:] = False
+    assert not check(*operands, mask)[:, 0].any()
+
+
+def test_ranks_and_broadcast_batches():
+    check(normal(20, 16), normal(9, 16), normal(9, 8), distances(20, 9) > 0)
+    check(normal(4, 20, 16), normal(2, 9, 16), normal(2, 9, 16))
+    check(normal(3, 2, 20, 16), normal(1, 2, 9, 16), normal(3, 2, 9, 16))
+    query = normal(3, 2, 2, 20, 16).transpose(0, 1)
+    check(query, normal(2, 1, 2, 9, 16), normal(1, 3, 2, 9, 16), normal(3, 1, 1, 9))
+
+
+def test_strided_and_unaligned_operands(each_path):
+    query, key = normal(1, 2, 16, 70).transpose(2, 3), normal(1, 2, 70, 17)[..., 1:]
+    check(query, key, normal(1, 1, 70, 32)[..., ::2].expand(1, 2, 70, 16))
+
+
+def test_empty_sizes():
+    for operands in (qkv(0, 5), qkv(5, 0), qkv(5, 5, batch=0)):
+        assert not check(*operands).any()
+
+
+def test_nan_reaches_only_the_rows_that_it_does_in_eager():
+    query, key, value = qkv(40, 70)
+    query[0, 0, 3, 0] = key[0, 1, 30, 0] = torch.nan
+    assert check(query, key, value, None, True).isnan().any()
+
+
+@gpu_only
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("work", ["full", "causal", "bool", "float", "decode"])
+def test_every_tuned_tile(work, size, dtype):
+    queries = 2 if work == "decode" else 1100
+    masks = {"bool": distances(queries, 1104) >= 0, "float": normal(queries, 1104, dtype=dtype)}
+    operands = qkv(queries, 1104, size, batch=2, heads=8, key_heads=2, dtype=dtype)
+    args = (*operands, masks.get(work), work == "causal")
+    baseline = F.scaled_dot_product_attention(*args[:4], is_causal=args[4], enable_gqa=True)
+    assert_as_accurate(run(ops.attention, *args), baseline, ops.attention.reference(*widened(args)))
+
+
+@gpu_only
+def test_past_two_to_the_31_elements(each_path):
+    x = normal(2**14 + 1, 8, 256, 64)
+    assert x.numel() > 2**31
+    last = (x[-1:],) * 3 + (None, True)
+    result = ops.attention(x, x, x, None, True)[-1:]
+    truth = ops.attention.reference(*widened(last))
+    assert_as_accurate(result, ops.attention.reference(*last), truth)
+
+
+@gpu_only
+def test_new_lengths_compile_nothing(monkeypatch):
+    import triton
+
+    ops.attention(*qkv(100, 100, 64), None, True)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k))
+    for length in (17, 128, 1001, 4096):
+        ops.attention(*qkv(length, length, 64), None, True)
+    assert not compiled

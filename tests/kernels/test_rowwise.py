@@ -1,0 +1,188 @@
+import pytest
+import torch
+
+from fxsurgery import ops
+from tests.kernels.support import (
+    CODES,
+    DEVICE,
+    DTYPES,
+    HALF,
+    INTERPRETED,
+    assert_identical,
+    check,
+    gpu_only,
+    normal,
+    run,
+    runs_kernels,
+)
+
+pytestmark = runs_kernels
+SCALINGS = ["static", "tensor", "token", "group128"]
+
+
+def static_scale(scheme, value=0.03):
+    return torch.tensor(value, device=DEVICE) if ",static" in scheme else None
+
+
+def assert_quantizes(results, x, scale, scheme):
+    """The codes and scales are those of eager PyTorch on ``x``: on a GPU, bit for bit."""
+    (codes, scales), (true_codes, true_scales) = results, ops.quantize.reference(x, scale, scheme)
+    if not INTERPRETED:
+        assert_identical(scales, true_scales)
+        assert torch.equal(codes.float().isnan(), true_codes.float().isnan())
+        differ = codes.view(torch.uint8) != true_codes.view(torch.uint8)
+        assert not (differ & ~codes.float().isnan()).any()
+        return
+    # The CPU divides where CUDA multiplies by a reciprocal, and the interpreter's fma rounds twice.
+    torch.testing.assert_close(scales, true_scales, rtol=2**-23, atol=0, equal_nan=True)
+    steps = (codes.float() - true_codes.float()).abs()
+    assert (steps <= 1).all() and steps.sum() <= codes.numel() / 200
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        f"{CODES},static",
+        f"{CODES},static,narrow_quotient,reciprocal",
+        f"{CODES},tensor,narrow_scale",
+        f"{CODES},token",
+        f"{CODES},token,amax_floor=0.01,narrow_scale,narrow_quotient",
+        f"{CODES},group128,amax_floor=1e-10",
+        "int8,tensor,divisor=127.5,scale_floor=0.000244140625,reciprocal",
+        "int8_symmetric,static,reciprocal",
+    ],
+)
+def test_quantize(scheme, dtype):
+    x = normal(3, 7 if INTERPRETED else 700, 384, dtype=dtype) * 3
+    x[0, 1] = 0.0
+    x[0, 2] *= 1e-3
+    x[0, 3, :2] = -0.0
+    scale = static_scale(scheme)
+    assert_quantizes(run(ops.quantize, x, scale, scheme), x, scale, scheme)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_saturation_and_non_finite_values(scaling):
+    x, scheme = normal(4, 256, dtype=torch.float32), f"{CODES},{scaling}"
+    x[0, :7] = torch.tensor([447.0, 449.0, 464.0, 480.0, 1e6, -480.0, -3e38])
+    x[1, 5], x[2, 7], x[2, 8] = torch.nan, torch.inf, -torch.inf
+    scale = static_scale(scheme, 1.0)
+    assert_quantizes(run(ops.quantize, x, scale, scheme), x, scale, scheme)
+
+
+@gpu_only
+def test_a_subnormal_scale_still_divides():
+    x = normal(4, 256, dtype=torch.float32) * 1e-38
+    assert_quantizes(run(ops.quantize, x, None, "fp8_e4m3,token"), x, None, "fp8_e4m3,token")
+
+
+@pytest.mark.parametrize("shape", [(5,), (3, 1), (9, 2500), (2, 32771), (0, 16), (3, 0)], ids=str)
+@pytest.mark.parametrize("scaling", SCALINGS[:3])
+def test_odd_wide_and_empty_shapes(shape, scaling):
+    x, scheme = normal(*shape), f"{CODES},{scaling}"
+    scale = static_scale(scheme)
+    assert_quantizes(run(ops.quantize, x, scale, scheme), x, scale, scheme)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_gated(activation, dtype):
+    gate, up = (normal(2, 9, 600, dtype=dtype) * 3).chunk(2, -1)
+    gate[0, 0, :3] = torch.tensor([torch.nan, -200.0, 200.0])
+    check(ops.gated, gate, up, activation)
+
+
+@gpu_only
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_every_bfloat16_gate_rounds_as_in_eager(activation):
+    gate = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(torch.bfloat16)
+    args = (gate, torch.full_like(gate, 1.3), activation)
+    assert_identical(run(ops.gated, *args), ops.gated.reference(*args))
+
+
+def test_strided_operands():
+    check(ops.gated, normal(40, 7).t(), normal(1, 80)[:, ::2].expand(7, 40), "silu")
+    check(ops.gated, normal(3, 4, 9).transpose(0, 1)[..., 1:], normal(4, 3, 8), "silu")
+    check(ops.rms_norm, normal(5, 64)[:, ::2], normal(64)[::2], 1e-6, "after_cast")
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_gated_quantize_is_gated_then_quantize(scaling):
+    gate, up = normal(5, 2 * 2176).chunk(2, -1)
+    scheme = f"{CODES},{scaling}"
+    scale = static_scale(scheme)
+    results = run(ops.gated_quantize, gate, up, scale, "silu", scheme)
+    assert_quantizes(results, run(ops.gated, gate, up, "silu"), scale, scheme)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("gain", ["after_cast", "before_cast", "one_plus"])
+def test_rms_norm(gain, dtype):
+    x, weight = normal(2, 5, 200, dtype=dtype) * 500, normal(200, dtype=dtype)
+    x[0] *= 1e-6  # here eps matters; elsewhere the squares overflow float16
+    result = check(ops.rms_norm, x, weight, 1e-5, gain)
+    if dtype != torch.float32:
+        assert (result != ops.rms_norm.reference(x, weight, 1e-5, gain)).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("shape", [(7, 1), (3, 4100), (2, 32768), (0, 8), (3, 0)], ids=str)
+def test_norm_shapes_without_weights(shape):
+    check(ops.rms_norm, normal(*shape), None, 1e-6, "before_cast")
+    check(ops.layer_norm, normal(*shape), None, None, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_layer_norm_with_a_large_mean(dtype):
+    weight, bias = normal(2, 200, dtype=dtype)
+    check(ops.layer_norm, normal(50, 200, dtype=dtype) + 30, weight, bias, 1e-5)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_fused_norms_are_their_parts_in_turn(scaling):
+    x, residual, weight = normal(11, 384), normal(11, 768)[:, :384], normal(384)
+    scheme = f"{CODES},{scaling}"
+    scale, tail = static_scale(scheme), (0.0, "after_cast")
+    normed, total = run(ops.add_rms_norm, x, residual, weight, *tail)
+    assert_identical(total, x + residual)
+    assert_identical(normed, check(ops.rms_norm, total, weight, *tail))
+    results = run(ops.rms_norm_quantize, total, weight, scale, *tail, scheme)
+    assert_quantizes(results, normed, scale, scheme)
+    *results, total = run(ops.add_rms_norm_quantize, x, residual, weight, scale, *tail, scheme)
+    assert_identical(total, x + residual)
+    assert_quantizes(results, normed, scale, scheme)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_silu_and_mul_writes_its_result(transposed):
+    packed = normal(6, 80)
+    result = normal(40, 6).t() if transposed else normal(6, 40)
+    run(ops.silu_and_mul, result, packed)
+    assert_identical(result, run(ops.gated, *packed.chunk(2, -1), "silu"))
+
+
+@gpu_only
+def test_the_fused_serving_op_is_the_other_two_in_turn():
+    packed, product, scale = normal(6, 80), normal(6, 40), static_scale(",static", [0.01])
+    apart, fused, eager = torch.zeros(3, 6, 40, device=DEVICE).to(torch.float8_e4m3fn)
+    run(ops.silu_and_mul, product, packed)
+    run(ops.static_scaled_fp8_quant, apart, product, scale)
+    run(ops.silu_and_mul_quant, fused, packed, scale)
+    ops.silu_and_mul_quant.reference(eager, packed, scale)
+    assert_identical(fused, apart)
+    assert_identical(fused, eager)
+
+
+def test_operands_that_would_be_misread_are_an_error():
+    with pytest.raises(ops.OperandError, match="gate has shape"):
+        run(ops.gated, normal(4, 8), normal(2, 8), "silu")
+
+
+@gpu_only
+def test_past_two_to_the_31_elements():
+    x, scheme = normal(2**19 + 3, 4096, dtype=HALF), "fp8_e4m3,token"
+    codes, scales = ops.gated_quantize(x, x, None, "silu", scheme)
+    product = ops.gated(x[-2:], x[-2:], "silu")
+    assert_quantizes((codes[-2:], scales[-2:]), product, None, scheme)
+    del codes
+    assert_identical(ops.gated(x.flatten(), x.flatten(), "silu")[-4096:], product[-1])
