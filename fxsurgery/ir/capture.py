@@ -1,0 +1,222 @@
+"""Turn whatever the user has into a program."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule
+
+from fxsurgery.errors import CaptureError, SurgeryWarning, first_line
+from fxsurgery.ir import edge, functional, graphs, pt2
+from fxsurgery.ir.calling import Calling, Inputs, as_inputs
+from fxsurgery.ir.dialect import ATEN
+from fxsurgery.ir.program import Program
+from fxsurgery.ir.shims import pytree
+from fxsurgery.progress import progress
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def capture(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> Program:
+    """Capture a module, function, graph, exported or edge program, or ``.pt2`` file."""
+    inputs = None if args is None and kwargs is None else as_inputs(args, kwargs)
+    if isinstance(model, Program | ExportedProgram | str | os.PathLike) or edge.is_manager(model):
+        if dynamic_shapes is not None:
+            raise CaptureError(
+                "dynamic_shapes cannot change a program that is already exported. "
+                "Pass the model itself, or export it again with them."
+            )
+        return _with_examples(_open(model), inputs)
+    if not callable(model) or isinstance(model, type):
+        raise CaptureError(
+            f"Cannot capture {model!r:.80}. Pass an nn.Module instance, a function, a "
+            "GraphModule, an ExportedProgram, an EdgeProgramManager or the path of a .pt2 file."
+        )
+    return _export(model, inputs or ((), {}), dynamic_shapes)
+
+
+def _open(model: Any) -> Program:
+    if isinstance(model, Program):
+        return model
+    if isinstance(model, ExportedProgram):
+        return from_exported(model)
+    if edge.is_manager(model):
+        if len(model.methods) != 1:
+            raise CaptureError(
+                f"The edge program has several methods ({', '.join(sorted(model.methods))}). "
+                "Pass one of them: manager.exported_program(name)."
+            )
+        (method,) = model.methods
+        return from_exported(model.exported_program(method), edge_config=model.compile_config)
+    return from_exported(pt2.load(model), name=os.path.basename(model))
+
+
+def from_exported(
+    exported: ExportedProgram, *, name: str | None = None, edge_config: Any = None
+) -> Program:
+    """A functional program that shares the weights of ``exported`` and nothing else."""
+    graph_module = graphs.copy_graph_module(exported.graph_module)
+    if not functional.remove_private_writes(graph_module):
+        exported = exported.run_decompositions({})
+        graph_module = graphs.copy_graph_module(exported.graph_module)
+    functional.inline_no_grad_blocks(graph_module)
+
+    stored = {**exported.constants, **exported.state_dict}
+    names = [node.name for node in graphs.placeholders(graph_module.graph)]
+    specs = dict(zip(names, exported.graph_signature.input_specs, strict=True))
+    if any(spec.kind == InputKind.TOKEN for spec in specs.values()):
+        raise CaptureError(
+            "The program has ordered side effects, such as printing, which a rewrite could not "
+            "keep in order. Remove those calls from the model and capture it again."
+        )
+    root = exported.module_call_graph[0].signature
+    assert root is not None
+    is_edge = edge_config is not None or edge.holds_edge_ops(graph_module)
+    program = Program(
+        name=name or _class_name(graph_module),
+        graph_module=graph_module,
+        input_specs=specs,
+        output_specs=tuple(exported.graph_signature.output_specs),
+        weights={key: stored[spec.target] for key, spec in specs.items() if spec.target},
+        calling=Calling.of(root.in_spec, root.out_spec, root.forward_arg_names or ()),
+        range_constraints=exported.range_constraints,
+        dialect=edge.dialect(edge_config) if is_edge else ATEN,
+        verifiers=tuple(exported.verifiers),
+    )
+    # Running the model afterwards must not change the state that the program starts from.
+    weights = {**program.private_weights(), **program.constants}
+    examples = exported.example_inputs and _separate_copies(exported.example_inputs)
+    return dataclasses.replace(program, weights=weights, example_inputs=examples)
+
+
+def _class_name(graph_module: GraphModule) -> str:
+    for node in graph_module.graph.nodes:
+        for path, kind in (node.meta.get("nn_module_stack") or {}).values():
+            if not path:
+                return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+    return "program"
+
+
+def _with_examples(program: Program, inputs: Inputs | None) -> Program:
+    if inputs is None:
+        return program
+    given = program.calling.flatten(*inputs)
+    program.check_inputs(given)
+    examples = pytree.tree_unflatten(_separate_copies(given), program.calling.in_spec)
+    return dataclasses.replace(program, example_inputs=examples)
+
+
+def _separate_copies(inputs: Any) -> Any:
+    """Export would read one tensor given twice as one input; and the caller may reuse theirs."""
+
+    def separate(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+    return pytree.tree_map_only(torch.Tensor, separate, inputs)
+
+
+def _export(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> Program:
+    name = getattr(model, "__name__", type(model).__name__)
+    module = model if isinstance(model, nn.Module) else _as_module(model)
+    if module.training and not isinstance(module, GraphModule):
+        warnings.warn(
+            f"{name} is in training mode, so dropout and batch statistics are captured as they "
+            "behave in training. Call model.eval() first unless that is what you want.",
+            SurgeryWarning,
+            stacklevel=4,
+        )
+    signature = inspect.signature(module.forward)
+    try:
+        given = signature.bind(*inputs[0], **inputs[1]).arguments
+    except TypeError as error:
+        raise CaptureError(
+            f"The example inputs do not fit {name}: {error}. "
+            "Pass them as Surgery(model, (x, ...), kwargs={...})."
+        ) from error
+    fixed = {
+        key: parameter.default
+        for key, parameter in signature.parameters.items()
+        if key not in given and parameter.default is not parameter.empty
+    }
+    if _is_hugging_face_decoder(module, fixed):
+        module, fixed["use_cache"] = _without_cache(module), False
+
+    with progress(f"Capturing {name}", sum(1 for _ in module.modules())) as advance:
+        hook = nn.modules.module.register_module_forward_hook(lambda *_: _ignore(advance()))
+        try:
+            args, kwargs = _separate_copies(inputs)
+            exported = torch.export.export(
+                module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+            )
+        except Exception as error:
+            raise CaptureError(_export_failure(name, error, inputs)) from error
+        finally:
+            hook.remove()
+        program = from_exported(exported, name=name)
+    parameters = tuple(key for key, p in signature.parameters.items() if p.kind in _POSITIONAL)
+    calling = dataclasses.replace(program.calling, parameters=parameters, fixed=fixed)
+    return dataclasses.replace(program, calling=calling)
+
+
+def _ignore(_: object) -> None:
+    """A forward hook's result would replace the module's output."""
+
+
+def _as_module(function: Callable[..., Any]) -> nn.Module:
+    owner = getattr(function, "__self__", None)
+    module = copy.copy(owner) if isinstance(owner, nn.Module) else nn.Module().eval()
+
+    @functools.wraps(function)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    module.forward = forward
+    return module
+
+
+def _is_hugging_face_decoder(module: nn.Module, unset: Mapping[str, Any]) -> bool:
+    return hasattr(module, "config") and "use_cache" in unset
+
+
+def _without_cache(module: nn.Module) -> nn.Module:
+    """A stand-in that never builds a cache, so that callers need not ask for that each time."""
+    stand_in = copy.copy(module)
+    original = stand_in.forward
+
+    @functools.wraps(original)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs, use_cache=False)
+
+    stand_in.forward = forward
+    return stand_in
+
+
+def _export_failure(name: str, error: Exception, inputs: Inputs) -> str:
+    text = str(error)
+    if not any(inputs):
+        advice = "It was given no example inputs: pass them as Surgery(model, (x, ...))."
+    elif "data-dependent" in text:
+        advice = "Python cannot branch on a tensor's values: use torch.cond or torch.where."
+    elif "dynamic_shapes" in text or "Constraints violated" in text:
+        advice = "Correct dynamic_shapes as the error above suggests, or use Dim.AUTO."
+    elif "Cache" in text:
+        advice = "A key-value cache cannot be an output: call the model with use_cache=False."
+    else:
+        advice = "Check that the model runs on these inputs, or capture a submodule of it."
+    return f"torch.export could not trace {name} ({first_line(error)}). {advice}"

@@ -1,0 +1,94 @@
+"""Remove mutation and needless nesting cheaply, where no retrace is needed to do it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir.shims import OpOverload
+
+aten = torch.ops.aten
+_OUT_OF_PLACE = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
+
+
+def remove_private_writes(graph_module: GraphModule) -> bool:
+    """Turn writes that nothing else can observe into plain calls. True if no write is left."""
+    functional = True
+    for _, nested in graphs.nested_graphs(graph_module):
+        for node in nested.graph.nodes:
+            if nodes.writes(node):
+                twin = _out_of_place(node) if _is_private(node) else None
+                if twin is None:
+                    functional = False
+                else:
+                    node.target = twin
+    return functional
+
+
+def _is_private(node: Node) -> bool:
+    written = node.args[0] if node.args else None
+    if not isinstance(written, Node) or written.op != "call_function":
+        return False
+    if nodes.aliased_input(written) is not None or not isinstance(written.target, OpOverload):
+        return False
+    return all(
+        user is node or (user < node and nodes.aliased_input(user) is None)
+        for user in written.users
+    )
+
+
+def _out_of_place(node: Node) -> OpOverload | None:
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return None
+    name = nodes.operator_name(op)
+    packet = getattr(aten, _OUT_OF_PLACE.get(name, name.removesuffix("_")), None)
+    twin = getattr(packet, op._overloadname, None)
+    if twin is None or twin._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    if [a.name for a in twin._schema.arguments] != [a.name for a in op._schema.arguments]:
+        return None
+    old = nodes.value_of(node)
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.value_of)
+    with shims.computing_metadata(old.fake_mode):
+        new = twin(*args, **kwargs)
+    # In place, a result keeps its dtype and layout; out of place it may not.
+    same = nodes.type_of(new) == nodes.type_of(old) and nodes.layout_of(new) == nodes.layout_of(old)
+    return twin if same else None
+
+
+def inline_no_grad_blocks(graph_module: GraphModule) -> None:
+    """Replace each ``no_grad`` subgraph by its nodes and a ``detach`` of what leaves it.
+
+    Otherwise a forward decorated with ``no_grad`` would be one opaque node whose weights are
+    out of a rule's reach.
+    """
+    graph = graph_module.graph
+    for block in list(graph.nodes):
+        if nodes.op_name(block) != "wrap_with_set_grad_enabled" or block.args[0]:
+            continue
+        holder = block.args[1]
+        body = graphs.attribute(holder)
+        results, copies = graphs.inline(body.graph, block.args[2:], before=block)
+        for original, copy in copies.items():
+            if original.op == "get_attr":
+                copy.target = f"{holder.target}_{original.target}"
+                setattr(graph_module, copy.target, graphs.attribute(original))
+        for reader in list(block.users):
+            reader.replace_all_uses_with(_detached(results[reader.args[1]], before=block))
+            graph.erase_node(reader)
+        graph.erase_node(block)
+        graph.erase_node(holder)
+        delattr(graph_module, holder.target)
+
+
+def _detached(result: Any, before: Node) -> Any:
+    if not nodes.is_tensor(result) or not nodes.value_of(result).is_floating_point():
+        return result
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(aten.detach.default, (result,))
+    node.meta = {key: value for key, value in result.meta.items() if key != "unbacked_bindings"}
+    return node

@@ -1,0 +1,183 @@
+"""PyTorch's private names, in one place, so that a new release breaks one file."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.utils import _pytree as pytree
+from torch.utils._ordered_set import OrderedSet
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = [
+    "SYMBOLIC",
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "pytree",
+    "statically_known_true",
+]
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def lazy_graph_module(root: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
+    """A graph module that generates its Python only when it is called."""
+    return _LazyGraphModule(root, graph)
+
+
+def reserve_names(graph: fx.Graph, like: fx.Graph) -> None:
+    """Keep new nodes from taking a name that ``like`` ever used."""
+    graph._graph_namespace._used_names |= like._graph_namespace._used_names
+    graph._graph_namespace._base_count.update(like._graph_namespace._base_count)
+
+
+def expression(size: Any) -> Any:
+    """A size as a hashable value that compares without adding a guard."""
+    if not isinstance(size, SYMBOLIC):
+        return size
+    expr = size.node.expr
+    return int(expr) if expr.is_Integer else expr
+
+
+def example_size(size: Any) -> Any:
+    """What a size was for the example inputs; None if it depends on data."""
+    return size.node.hint if isinstance(size, SYMBOLIC) else size
+
+
+def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
+    for node in graph.nodes:
+        for value in pytree.tree_leaves(node.meta.get("val")):
+            if isinstance(value, FakeTensor):
+                return value.fake_mode
+    return FakeTensorMode(shape_env=ShapeEnv())
+
+
+def scratch_mode(like: FakeTensorMode | None = None) -> FakeTensorMode:
+    """A fake mode that knows the symbols of ``like``, and whose guards stay its own."""
+    if like is None or like.shape_env is None:
+        env = ShapeEnv()
+    else:
+        env = copy.copy(like.shape_env)
+        for name, value in vars(like.shape_env).items():
+            if isinstance(value, dict | list | set | OrderedSet):
+                setattr(env, name, copy.copy(value))
+        env.fake_tensor_cache = {}
+        env.guards, env.deferred_runtime_asserts = [], {}
+        env.pending_fresh_unbacked_symbols = []
+        env.frozen = env.runtime_asserts_frozen = False
+    return FakeTensorMode(shape_env=env, allow_non_fake_inputs=True, static_shapes=True)
+
+
+def assumptions(mode: FakeTensorMode) -> list[str]:
+    """What tracing in a scratch mode assumed about sizes, beyond their declared ranges."""
+    env = mode.shape_env
+    assert env is not None
+    deferred = [check for checks in env.deferred_runtime_asserts.values() for check in checks]
+    return [str(guard.expr) for guard in (*env.guards, *deferred)]
+
+
+def made_data_dependent_size(mode: FakeTensorMode) -> bool:
+    return mode.shape_env is not None and bool(mode.shape_env.pending_fresh_unbacked_symbols)
+
+
+@contextmanager
+def computing_metadata(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators on a program's own fake tensors without narrowing its dynamic sizes."""
+    with ExitStack() as stack:
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(mode)
+        yield
+
+
+@contextmanager
+def outside_any_trace() -> Iterator[None]:
+    """Rules may run in the middle of a compilation, whose modes must not see their tracing."""
+    with _disable_current_modes(), torch._guards.tracing(None), torch.no_grad():
+        yield
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Fake tensors log each error before they raise it; ours are reported as refusals."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def rebuilt_in(mode: FakeTensorMode, value: Any) -> Any:
+    """Fresh fake values in ``mode`` with the sizes, strides and symbols of ``value``."""
+    if isinstance(value, SYMBOLIC):
+        node = value.node
+        if node.expr.is_number:
+            return node.pytype(node.expr)
+        return type(value)(SymNode(node.expr, mode.shape_env, node.pytype, node.hint))
+    if isinstance(value, tuple | list):
+        return tuple(rebuilt_in(mode, item) for item in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    sizes, strides = rebuilt_in(mode, value.shape), rebuilt_in(mode, value.stride())
+    with computing_metadata(mode):
+        return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
+
+
+def trace(
+    function: Callable[..., Any],
+    values: Sequence[Any],
+    mode: FakeTensorMode,
+    *,
+    decompositions: dict[OpOverload, Callable[..., Any]] | None = None,
+    functionalize: bool = False,
+) -> fx.GraphModule:
+    """Trace to the operators that ``torch.export`` keeps, or below them to remove mutation."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if functionalize:
+        function = dispatch_functionalize(function, FunctionalTensorMode())
+    with outside_any_trace(), quietly(), mode, torch._dispatch.python.enable_python_dispatcher():
+        return make_fx(function, decompositions, pre_dispatch=not functionalize)(*values)
+
+
+@functools.cache
+def _core_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import _core_aten_decompositions_post_autograd
+
+    return _core_aten_decompositions_post_autograd()
+
+
+def composite_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    return op.decompose if op._can_decompose() else None
+
+
+def core_decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """How lowering to Core ATen dissolves ``op``, if it does."""
+    return _core_decompositions().get(op) or composite_decomposition(op)
+
+
+def check_input_sizes(placeholders: list[fx.Node], values: list[Any], ranges: Any) -> None:
+    """Raise RuntimeError where values do not fit the placeholders' sizes and ranges."""
+    from torch._export.utils import _check_input_constraints_for_graph
+
+    paths = [(pytree.MappingKey("inputs"), pytree.MappingKey(node.name)) for node in placeholders]
+    named = [((pytree.SequenceKey(1), *path[1:]), v) for path, v in zip(paths, values, strict=True)]
+    _check_input_constraints_for_graph(placeholders, named, ranges)
