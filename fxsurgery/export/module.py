@@ -1,0 +1,95 @@
+"""A program as an ``nn.Module`` that is called like the original model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.export.graph_signature import InputKind, OutputKind
+
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.interpreter import retargeted
+from fxsurgery.ir.program import Program
+from fxsurgery.ir.shims import pytree
+
+_SHAPES_REMEMBERED = 256
+
+
+class ProgramModule(nn.Module):
+    """Holds the weights under their original names, sharing memory with the model.
+
+    Buffers that the program writes are its own copies. ``.to(device)`` moves the graph too.
+    """
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.training = False
+        self._program = program
+        self._calling = program.calling
+        self._accepted: set[Any] = set()
+        self._lifted = graphs.copy_graph_module(program.graph_module, lazy=False)
+        for _, nested in graphs.nested_graphs(self._lifted):
+            for node in list(nested.graph.nodes):
+                if nodes.is_metadata_check(node):
+                    nested.graph.erase_node(node)
+            nested.recompile()
+
+        weights = program.private_weights()
+        names = [node.name for node in graphs.placeholders(program.graph)]
+        self._slots = [
+            self._hold(name, weights[name]) if name in weights else None for name in names
+        ]
+        self._writes = [(index, names.index(name)) for index, name in program.written.items()]
+        self._returned = [
+            index
+            for index, spec in enumerate(program.output_specs)
+            if spec.kind == OutputKind.USER_OUTPUT
+        ]
+
+    def _hold(self, placeholder: str, weight: Any) -> tuple[nn.Module, str]:
+        spec = self._program.input_specs[placeholder]
+        *path, name = str(spec.target).split(".")
+        owner: nn.Module = self
+        for part in path:
+            if part not in owner._modules:
+                owner.add_module(part, nn.Module().eval())
+            owner = owner.get_submodule(part)
+        if isinstance(weight, torch.Tensor) and spec.kind != InputKind.PARAMETER:
+            owner.register_buffer(name, weight, persistent=bool(spec.persistent))
+        else:
+            setattr(owner, name, weight)
+        return owner, name
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._calling.flatten(args, kwargs)
+        if not torch.compiler.is_compiling():
+            self._check(given)
+        remaining = iter(given)
+        inputs = [next(remaining) if slot is None else getattr(*slot) for slot in self._slots]
+        results = self._lifted(*inputs)
+        if self._writes:
+            with torch.no_grad():
+                for result, target in self._writes:
+                    inputs[target].copy_(results[result])
+        return pytree.tree_unflatten([results[i] for i in self._returned], self._calling.out_spec)
+
+    def _check(self, given: list[Any]) -> None:
+        key = tuple((v.shape, v.dtype) if isinstance(v, torch.Tensor) else repr(v) for v in given)
+        if key not in self._accepted:
+            self._program.check_inputs(given)
+            if len(self._accepted) < _SHAPES_REMEMBERED:
+                self._accepted.add(key)
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        device = fn(torch.empty(0, device=self._program.device)).device
+        super()._apply(fn, recurse)
+        held = next(iter([*self.parameters(), *self.buffers()]), None)
+        for _, nested in graphs.nested_graphs(self._lifted):
+            for node in nested.graph.nodes:
+                node.target, node.args, node.kwargs = retargeted(
+                    node.target, node.args, node.kwargs, device if held is None else held.device
+                )
+            nested.recompile()
+        return self

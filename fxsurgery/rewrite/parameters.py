@@ -1,0 +1,166 @@
+"""What a pattern's parameters stand for, and example values on which the pattern runs."""
+
+from __future__ import annotations
+
+import heapq
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fxsurgery.errors import RuleError
+from fxsurgery.ir import shims
+from fxsurgery.ir.shims import pytree
+
+# Values to try for a captured literal: two that work show where it lands in the trace.
+LITERAL_TRIALS: Mapping[str, Sequence[Any]] = {
+    "float": (0.375, 0.625),
+    "int": (1, 2, 0, 4, 8),
+    "bool": (True, False),
+    "dtype": (torch.float64, torch.float32, torch.float16),
+    "str": ("none", "tanh", "floor", "trunc", "mean", "sum", "nearest", "bilinear", "constant"),
+}
+_SIZE = 8
+_TRIALS = 1500
+
+
+class Kind(NamedTuple):
+    """A stand-in for a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+_KINDS = (
+    *(Kind((_SIZE,) * rank, torch.float32) for rank in (1, 2, 3, 4, 0)),
+    Kind((_SIZE,), torch.bool),
+    Kind((_SIZE,), torch.int64),
+    Kind((_SIZE, _SIZE), torch.int64),
+    Kind((_SIZE, _SIZE // 2), torch.float32),
+)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor, or with ``literal`` the type of constant that the parameter captures."""
+
+    name: str
+    literal: str | None
+    optional: bool
+
+
+def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
+    found = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise RuleError(
+                f"Pattern {name_of(function)} takes {parameter}. Give it plain, named parameters."
+            )
+        annotation, default = parameter.annotation, parameter.default
+        if annotation is parameter.empty:
+            annotation = type(default)
+        text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+        words = re.findall(r"\w+", text)
+        literal = next((word for word in words if word in LITERAL_TRIALS), None)
+        optional = default is None or "None" in words or "Optional" in words
+        found.append(Parameter(name, None if "Tensor" in words else literal, optional))
+    return found
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def materialise(value: Any, device: str) -> Any:
+    if isinstance(value, Kind):
+        return torch.empty(value.shape, dtype=value.dtype, device=device)
+    return value
+
+
+def find_example(
+    function: Callable[..., Any],
+    parameters: Sequence[Parameter],
+    *,
+    rank: int = 2,
+    given: Mapping[str, Any] | None = None,
+    more_kinds: Iterable[Kind] = (),
+) -> dict[str, Any] | Exception:
+    """Arguments on which the pattern runs, or the error that stopped the furthest attempt.
+
+    Starts with equal square tensors, and changes those that reach the failing call.
+    """
+    given = given or {}
+    kinds = [*_KINDS, *more_kinds]
+    choices = {p.name: LITERAL_TRIALS[p.literal] if p.literal else kinds for p in parameters}
+    square = Kind((_SIZE,) * rank, torch.float32)
+    start = {p.name: choices[p.name][0] if p.literal else square for p in parameters} | dict(given)
+    order = itertools.count()
+    pending: list[tuple[int, int, dict[str, Any]]] = [(0, next(order), start)]
+    seen = {repr(start)}
+    furthest: tuple[int, Exception] | None = None
+    for _ in range(_TRIALS):
+        if not pending:
+            break
+        example = heapq.heappop(pending)[2]
+        attempt = _Attempt()
+        error = attempt.run(function, example)
+        if error is None:
+            return example
+        if furthest is None or attempt.calls > furthest[0]:
+            furthest = (attempt.calls, error)
+        suspects = [n for n in example if n in (attempt.suspects or example) and n not in given]
+        tensors = [name for name in suspects if choices[name] is kinds]
+        changes = [dict.fromkeys(tensors, kind) for kind in kinds]
+        changes += [dict.fromkeys(tensors[1:], kind) for kind in kinds]
+        changes += [{name: choice} for name in suspects for choice in choices[name]]
+        for changed in (example | change for change in changes):
+            if repr(changed) not in seen:
+                seen.add(repr(changed))
+                heapq.heappush(pending, (-attempt.calls, next(order), changed))
+    assert furthest is not None
+    return furthest[1]
+
+
+class _Attempt(TorchFunctionMode):
+    """Runs a pattern on meta tensors; counts its calls, and notes whose values broke one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        self.suspects: set[str] = set()
+        self._origins: dict[int, tuple[torch.Tensor, set[str]]] = {}
+        self._literals: set[str] = set()
+
+    def run(self, function: Callable[..., Any], example: Mapping[str, Any]) -> Exception | None:
+        with shims.outside_any_trace():
+            values = {name: materialise(value, "meta") for name, value in example.items()}
+            for name, value in values.items():
+                if isinstance(value, torch.Tensor):
+                    self._origins[id(value)] = (value, {name})
+                else:
+                    self._literals.add(name)
+            try:
+                with torch.device("meta"), self:
+                    function(**values)
+            except Exception as error:
+                return error
+        return None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        leaves = pytree.tree_leaves((args, kwargs))
+        known = (self._origins[id(leaf)][1] for leaf in leaves if id(leaf) in self._origins)
+        origins = set().union(*known)
+        self.suspects = origins | self._literals
+        result = func(*args, **(kwargs or {}))
+        self.calls, self.suspects = self.calls + 1, set()
+        for leaf in pytree.tree_leaves(result):
+            if isinstance(leaf, torch.Tensor):
+                self._origins[id(leaf)] = (leaf, origins)
+        return result

@@ -1,0 +1,198 @@
+"""A plain PyTorch function, used as a pattern."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxsurgery.errors import RuleError, first_line
+from fxsurgery.ir import nodes, shims
+from fxsurgery.ir.canonical import family
+from fxsurgery.rewrite.matcher import ExactMatcher, Miss, SketchMatcher
+from fxsurgery.rewrite.parameters import Kind, find_example, name_of, parameters_of
+from fxsurgery.rewrite.reader import GraphReader
+from fxsurgery.rewrite.refusal import Refusal, Refused
+from fxsurgery.rewrite.sketch import Sketch, draw_sketch
+from fxsurgery.rewrite.tracing import Fragment, Tracer, operands
+
+_GRAPH_KINDS_TRIED = 48
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A pattern found in a graph: a node or literal for each parameter, and its outputs.
+
+    ``written`` names the parameters that the pattern changes in place.
+    """
+
+    values: Mapping[str, Any]
+    outputs: tuple[Node, ...]
+    written: frozenset[str] = frozenset()
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+
+class Pattern:
+    """A function and its sketches, which are drawn on first use and serve every graph."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise RuleError(f"A pattern is a function of tensors, not {function!r:.60}.")
+        self.function = function
+        self.name = name_of(function)
+        self.parameters = parameters_of(function)
+        optional = [p.name for p in self.parameters if p.optional and not p.literal]
+        self._absences = [
+            absent
+            for count in range(len(optional) + 1)
+            for absent in itertools.combinations(optional, count)
+        ]
+        self._as_written: list[Sketch] = []
+        self._lowered: dict[Any, list[Sketch]] = {}
+
+    def sketches(self, reader: GraphReader) -> list[Sketch]:
+        """As written; and lowered too, if the graph lacks an operator that lowering dissolves."""
+        if not self._as_written:
+            self._as_written = [
+                draw_sketch(self.function, self.parameters, self._example(reader, absent, 2))
+                for absent in self._absences
+            ]
+        dialect = reader.dialect
+        used = {op for sketch in self._as_written for op in sketch.operators}
+        dissolved = frozenset(
+            op
+            for op in used - reader.operators
+            if isinstance(op, shims.OpOverload)
+            and (dialect.lowered or not reader.calls_of(family(op)))
+            and dialect.decomposition(op)
+        )
+        if not dissolved:
+            return self._as_written
+        key = (dialect.name, frozenset(reader.operators))
+        if key not in self._lowered:
+            self._lowered[key] = list({s.outline: s for s in self._lower(reader)}.values())
+        return [*self._as_written, *self._lowered[key]]
+
+    def _lower(self, reader: GraphReader) -> Iterator[Sketch]:
+        for absent, rank in itertools.product(self._absences, (2, 3)):
+            example = self._example(reader, absent, rank)
+            try:
+                yield draw_sketch(
+                    self.function, self.parameters, example, reader.dialect, reader.operators
+                )
+            except (RuleError, Refused):
+                # Lowering folded a captured literal away. The pattern as written still stands,
+                # and its refusal names the operator that the graph lacks.
+                continue
+
+    def _example(self, reader: GraphReader, absent: tuple[str, ...], rank: int) -> dict[str, Any]:
+        given = dict.fromkeys(absent)
+        example = find_example(self.function, self.parameters, rank=rank, given=given)
+        if isinstance(example, RuntimeError | ValueError | IndexError | AssertionError):
+            # A pattern that spells out sizes runs only on shapes like the graph's own.
+            example = find_example(
+                self.function, self.parameters, rank=rank, given=given, more_kinds=_kinds(reader)
+            )
+        if isinstance(example, Exception):
+            raise RuleError(
+                f"Pattern {self.name} does not run on any tensors tried, this graph's shapes "
+                f"among them ({first_line(example)}). Check it on real tensors; annotate "
+                "parameters that are numbers (eps: float)."
+            ) from example
+        return example
+
+
+def _kinds(reader: GraphReader) -> list[Kind]:
+    values = (nodes.value_of(node) for node in reader.graph.nodes)
+    kinds = {
+        Kind(tuple(shims.example_size(size) or 2 for size in value.shape), value.dtype): None
+        for value in values
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+    }
+    return list(kinds)[:_GRAPH_KINDS_TRIED]
+
+
+class PatternSearch:
+    """One pattern against one graph."""
+
+    def __init__(self, pattern: Pattern, reader: GraphReader, tracer: Tracer) -> None:
+        self.pattern, self._reader, self._tracer = pattern, reader, tracer
+        self._matchers = [SketchMatcher(reader, sketch) for sketch in pattern.sketches(reader)]
+        self._readers: dict[Fragment, GraphReader] = {}
+
+    def roots(self) -> set[Node]:
+        return {root for matcher in self._matchers for root in matcher.roots()}
+
+    @property
+    def last_operator(self) -> str:
+        matcher = self._matchers[0]
+        target = matcher.sketch.outputs[matcher.anchor].target
+        return "a cast or a reshape" if isinstance(target, str) else target.name
+
+    def at(self, root: Node, rule: str) -> Iterator[Binding | Refusal]:
+        """Each way in which the pattern ends at ``root``; or, if there is none, the nearest miss."""
+        misses: list[tuple[float, Miss]] = []
+        matched = False
+        for matcher in self._matchers:
+            matcher.miss, size = None, len(matcher.sketch.terms)
+            for values, outputs in matcher.bindings(root):
+                outcome = self._confirm(matcher.sketch, values, outputs)
+                if isinstance(outcome, Binding):
+                    matched = True
+                    yield outcome
+                else:
+                    # The outline is all there, so this is nearer than any miss of a sketch.
+                    misses.append((0.95 + 0.04 * outcome.score / (abs(outcome.score) + 4), outcome))
+            if matcher.miss is not None:
+                misses.append((0.9 * min(matcher.miss.score / max(size, 1), 1), matcher.miss))
+        if not matched:
+            closeness, miss = max(misses, key=lambda pair: pair[0])
+            advice = f" ({miss.advice})" if miss.advice else ""
+            yield Refusal(
+                rule,
+                f"at {miss.node.name}: expected {miss.expected}, found {miss.found}{advice}",
+                tuple(dict.fromkeys([miss.node, *miss.matched, root])),
+                root,
+                miss.expected,
+                miss.found,
+                closeness,
+            )
+
+    def _confirm(
+        self, sketch: Sketch, bound: Mapping[str, Any], outputs: tuple[Node, ...]
+    ) -> Binding | Miss:
+        values = {p.name: bound[p.name] for p in self.pattern.parameters}
+        lower = sketch.lowered or self._reader.dialect.lowered
+        try:
+            fragment = self._tracer.trace(
+                self.pattern.function, (), values, lower=lower, role="pattern"
+            )
+        except Refused as refused:
+            return Miss(outputs[-1], "values that the pattern runs on", refused.reason, (), -1)
+        if fragment not in self._readers:
+            self._readers[fragment] = GraphReader(fragment.graph_module, self._reader.dialect)
+        pattern, inputs = self._readers[fragment], operands((), values)
+        exact = ExactMatcher(pattern, self._reader, dict(zip(fragment.inputs, inputs, strict=True)))
+        if not all(exact.same(*pair) for pair in zip(fragment.results, outputs, strict=True)):
+            assert exact.miss is not None
+            return replace(
+                exact.miss, matched=tuple(n for n in exact.miss.matched if n not in inputs)
+            )
+        if any(
+            self._reader.source(output) in map(self._reader.source, inputs) for output in outputs
+        ):
+            return Miss(
+                outputs[-1], "something to replace", "a pattern that does nothing here", (), -1
+            )
+        if not exact.pairs_random_calls():
+            return Miss(
+                outputs[-1], "as many random draws as the pattern's", "another number", (), 0
+            )
+        names = [name for name, value in values.items() if isinstance(value, Node)]
+        return Binding(values, outputs, frozenset(names[index] for index in fragment.written))

@@ -1,0 +1,290 @@
+"""Decide which proposals are safe, alone and together. What passes here can be spliced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.rewrite import tracing
+from fxsurgery.rewrite.match import Match, close
+from fxsurgery.rewrite.reader import GraphReader, is_idle
+from fxsurgery.rewrite.refusal import Refusal, Refused, refuse, require
+from fxsurgery.rewrite.rules import Proposal, Rule, Scope
+from fxsurgery.rewrite.sketch import SOFT
+from fxsurgery.rewrite.tracing import Fragment
+
+
+def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
+    """Trace and check one proposal. Raises ``Refused``."""
+    reader = scope.reader
+    operands = tuple(tracing.operands(proposal.args, proposal.kwargs))
+    inputs = tuple(dict.fromkeys([*proposal.inputs, *operands]))
+    for node in (*inputs, *proposal.outputs):
+        require(node.graph is reader.graph, f"{node.name} belongs to another graph")
+    if proposal.function is None:
+        require(all(map(is_idle, root.users)), f"{root.name} cannot be removed: it is still used")
+        require(not nodes.writes(root), f"{root.name} cannot be removed: it writes in place")
+        return Match(rule, root, _dying([root], ()), (), (), (), reader, None, (), ())
+
+    dying = _dying(proposal.outputs, inputs)
+    if proposal.exclusive:
+        _check_exclusive(reader, proposal.outputs, inputs, dying)
+    fragment = scope.tracer.trace(
+        proposal.function,
+        proposal.args,
+        proposal.kwargs,
+        lower=reader.dialect.lowered,
+        role="replacement",
+    )
+    _check_fragment(reader, fragment, operands, proposal.writable)
+    pairs = _paired(proposal.outputs, fragment)
+    outputs, results = tuple(pairs), tuple(pairs.values())
+    match = Match(
+        rule, root, dying, inputs, outputs, proposal.fixed, reader, fragment, operands, results
+    )
+    _check_memory(match)
+    return match
+
+
+def _dying(outputs: Sequence[Node], inputs: Sequence[Node]) -> tuple[Node, ...]:
+    """The outputs, and the nodes that serve nothing else."""
+    dying = {node for node in outputs if node not in inputs}
+    pending = list(dying)
+    while pending:
+        for source in pending.pop().all_input_nodes:
+            if source in dying or source in inputs or nodes.has_effect(source):
+                continue
+            if all(user in dying or is_idle(user) for user in source.users):
+                dying.add(source)
+                pending.append(source)
+    return tuple(sorted(dying))
+
+
+def _check_exclusive(
+    reader: GraphReader, outputs: Sequence[Node], inputs: Sequence[Node], dying: Sequence[Node]
+) -> None:
+    inside = close(outputs, inputs)[0]
+    cheap = set(inputs)
+    for node in inside:
+        sources = [source for source in node.all_input_nodes if nodes.is_tensor(source)]
+        light = reader.call(node).name in SOFT or not sources or reader.literal(node) is not node
+        if (
+            light
+            and not nodes.is_random(node)
+            and all(s in cheap or s.op == "placeholder" for s in sources)
+        ):
+            cheap.add(node)  # A view or cast of an input, or a constant: others may keep it.
+        elif node not in dying and reader.source(node) not in outputs:
+            for user in reader.users(node):
+                if user not in inside and nodes.op_name(user) != "sym_size":
+                    use = (
+                        "an output of the graph" if user.op == "output" else f"used by {user.name}"
+                    )
+                    refuse(
+                        f"{node.name} is also {use}, so it would be computed twice. Return it "
+                        "from the pattern too, or allow that with exclusive=False"
+                    )
+
+
+def _check_fragment(
+    reader: GraphReader, fragment: Fragment, operands: Sequence[Node], writable: Sequence[Node]
+) -> None:
+    if fragment.assumptions:
+        refuse(
+            f"the replacement holds only while {' and '.join(fragment.assumptions)}, but that "
+            "size is dynamic. Use sizes as they come, without int() or a branch on them"
+        )
+    for index in fragment.written:
+        require(
+            operands[index] in writable,
+            f"the replacement changes its input {operands[index].name} in place. Clone it first",
+        )
+    if fragment.new_weights:
+        require(reader.weights is not None, f"it makes new weights, but {reader.no_weights}")
+        needed = graphs.ancestors(fragment.new_weights)
+        for placeholder, operand in zip(fragment.inputs, operands, strict=True):
+            require(
+                placeholder not in needed or reader.is_constant(operand),
+                f"a new weight would be computed from {operand.name}, which is not a constant",
+            )
+        require(not any(map(nodes.is_random, needed)), "a new weight would be random")
+
+
+def _paired(outputs: Sequence[Node], fragment: Fragment) -> dict[Node, Any]:
+    """Each old tensor with its new value. A call with several results stands for them all."""
+    slots: list[list[Node]] = []
+    for output in outputs:
+        value = nodes.value_of(output)
+        if isinstance(value, tuple | list):
+            readers = [user for user in output.users if user.target is operator.getitem]
+            slots += [[r for r in readers if r.args[1] == index] for index in range(len(value))]
+        else:
+            slots.append([output])
+    require(
+        len(slots) == len(fragment.results),
+        f"the replacement returns {len(fragment.results)} values where {len(slots)} are needed",
+    )
+    pairs = {old: new for olds, new in zip(slots, fragment.results, strict=True) for old in olds}
+    require(pairs, "nothing reads the results")
+    for old, new in pairs.items():
+        was, now = nodes.value_of(old), nodes.value_of(new)
+        if not isinstance(new, Node) or nodes.type_of(was) != nodes.type_of(now):
+            given, needed = nodes.describe(now), nodes.describe(was)
+            if given == needed and nodes.is_tensor(new):
+                given, needed = f"a tensor on {now.device}", f"on {was.device}"
+            refuse(f"the replacement returns {given}, but {old.name} is {needed}")
+    return pairs
+
+
+def _new_owner(match: Match, result: Node) -> Node:
+    """Whose memory a new value lives in: an input's in the graph, or a node's of the fragment."""
+    assert match._fragment is not None
+    owner = nodes.storage_owner(result)
+    inputs = match._fragment.inputs
+    return match._operands[inputs.index(owner)] if owner in inputs else owner
+
+
+def _views(node: Node) -> Iterator[Node]:
+    yield node
+    for user in node.users:
+        if nodes.aliased_input(user) is node:
+            yield from _views(user)
+
+
+def _check_memory(match: Match) -> None:
+    reader = match._reader
+    if reader.writes:
+        inside = close(match.outputs, match.inputs)[0] or list(match.outputs)
+        start, end = inside[0], max([*match.outputs, *match.inputs])
+        for write in reader.writes:
+            require(not start <= write <= end, f"{write.name} writes in place inside the match")
+    if not reader.writes and not reader.calls_of("as_strided"):
+        return
+    for old, new in zip(match.outputs, match._results, strict=True):
+        owner = _new_owner(match, new)
+        if nodes.aliased_input(old) is None and owner.graph is not reader.graph:
+            continue
+        shared = {nodes.storage_owner(old), nodes.storage_owner(owner)}
+        for node in (*reader.writes, *reader.calls_of("as_strided")):
+            touched = (
+                node.all_input_nodes[:1]
+                if node.target.namespace == "aten"
+                else node.all_input_nodes
+            )  # type: ignore[union-attr]
+            require(
+                shared.isdisjoint(map(nodes.storage_owner, touched)),
+                f"{node.name} depends on which memory {old.name} shares, and that could change",
+            )
+
+
+def settle(candidates: Iterable[Match]) -> tuple[list[Match], list[Refusal]]:
+    """Choose, from one graph's matches in order of preference, those that can apply together."""
+    claimed: dict[Node, Match] = {}
+    accepted: list[Match] = []
+    refusals: list[Refusal] = []
+
+    def decline(match: Match, reason: str) -> None:
+        refusals.append(Refusal(match.rule.name, reason, match.nodes[::-1], match.root))
+
+    late = []
+    for match in candidates:
+        rival = next((claimed[n] for n in (*match.outputs, *match.nodes) if n in claimed), None)
+        if rival is not None:
+            if match.root not in claimed:
+                decline(match, f"it overlaps the match at {rival.root.name}. Apply again after it")
+            continue
+        claimed.update(dict.fromkeys((*match.outputs, *match.nodes), match))
+        (late if reorders(match) else accepted).append(match)
+
+    producers = {output: match for match in accepted for output in match.outputs}
+    for match in late:
+        try:
+            _check_order(match, producers)
+        except Refused as no:
+            decline(match, no.reason)
+        else:
+            accepted.append(match)
+            producers.update(dict.fromkeys(match.outputs, match))
+
+    accepted.sort(key=lambda match: match.root)
+    aliases = _Aliases()
+    for match in list(accepted):
+        try:
+            aliases.admit(match)
+        except Refused as no:
+            decline(match, no.reason)
+            accepted.remove(match)
+    return accepted, refusals
+
+
+def reorders(match: Match) -> bool:
+    """Whether an input is computed only after the first output was."""
+    first = min(match.outputs, default=match.root)
+    return any(node >= first and node.op != "placeholder" for node in match._operands)
+
+
+def _check_order(match: Match, producers: dict[Node, Match]) -> None:
+    first = min(match.outputs)
+    pending = [node for node in match._operands if node not in match.outputs]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        require(
+            node not in match.outputs,
+            f"an input of the match is computed from its output {node.name}",
+        )
+        require(
+            node < first
+            or node.op == "placeholder"
+            or not (nodes.is_random(node) or nodes.has_effect(node)),
+            f"{node.name} would have to run earlier, and its order matters",
+        )
+        sources = producers[node]._operands if node in producers else ()
+        for source in {*node.all_input_nodes, *sources} - seen:
+            seen.add(source)
+            pending.append(source)
+
+
+class _Aliases:
+    """Keeps a graph's outputs from newly sharing memory with an input or with each other."""
+
+    def __init__(self) -> None:
+        self._redirected: dict[Node, Any] = {}
+
+    def admit(self, match: Match) -> None:
+        redirected = {}
+        for old, new in zip(match.outputs, match._results, strict=True):
+            owner = _new_owner(match, new)
+            if owner.graph is old.graph:
+                redirected[old] = self._owner(owner)
+            elif owner in match._fragment.new_weights:  # type: ignore[union-attr]
+                redirected[old] = None
+            else:
+                redirected[old] = (match, owner)
+        output = match.root.graph.output_node()
+        for old, owner in redirected.items():
+            if not any(output in view.users for view in _views(old)) or owner == self._owner(old):
+                continue
+            others = [node for node in output.all_input_nodes if node not in _views(old)]
+            taken = {self._owner(node, redirected) for node in others}
+            is_input = owner is None or (isinstance(owner, Node) and owner.op == "placeholder")
+            require(
+                not is_input and owner not in taken,
+                f"the output {old.name} would become an alias of "
+                f"{'an input or a weight' if is_input else 'another output'}. Return a clone",
+            )
+        self._redirected.update(redirected)
+
+    def _owner(self, node: Node, pending: dict[Node, Any] | None = None) -> Any:
+        while True:
+            for redirected in (pending or {}, self._redirected):
+                if node in redirected:
+                    return redirected[node]
+            base = nodes.aliased_input(node)
+            if base is None:
+                return node
+            node = base

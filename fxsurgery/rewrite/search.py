@@ -1,0 +1,211 @@
+"""Offer rules every place in a graph. ``find``, ``why_not`` and the workbench all come here."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fxsurgery.errors import RewriteError, RuleError, SurgeryError, first_line
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.dialect import Dialect
+from fxsurgery.ir.program import Program
+from fxsurgery.progress import progress
+from fxsurgery.rewrite.match import Found, Match
+from fxsurgery.rewrite.passes import Pass
+from fxsurgery.rewrite.planning import plan, settle
+from fxsurgery.rewrite.reader import GraphReader
+from fxsurgery.rewrite.refusal import Refusal, Refused
+from fxsurgery.rewrite.rules import Rule, Scope
+
+# Every `mul` is a distant miss of a pattern that ends in one: those are listed as a last resort.
+_WHOLE = 0.9
+_NEAR = 0.5
+_DISTANT_MISSES = 5
+
+
+def scopes(
+    graph_module: GraphModule,
+    dialect: Dialect,
+    weights: Mapping[str, Any] | None = None,
+    program: Program | None = None,
+) -> list[Scope]:
+    """A scope for the graph and for each one nested in it."""
+    found = [Scope(GraphReader(graph_module, dialect, weights=weights), program)]
+    for path, nested in list(graphs.nested_graphs(graph_module))[1:]:
+        why = f"weights cannot be read or added inside the nested graph {path}"
+        found.append(Scope(GraphReader(nested, dialect, path=path, no_weights=why), program))
+    return found
+
+
+def program_scopes(program: Program) -> list[Scope]:
+    return scopes(program.graph_module, program.dialect, program.constants, program)
+
+
+def search(action: Pass, searched: Sequence[Scope], *, within: str | None = None) -> Found:
+    """The matches that can be applied together, and why the rest cannot."""
+
+    def wanted(_: Rule, root: Node) -> bool:
+        return not within or nodes.is_within(nodes.module_path(root), within)
+
+    matches, refusals = _examine(action, searched, wanted)
+    covered = {node for match in matches for node in (match.root, *match.nodes)}
+    nearest = {r.root: r for r in reversed(refusals) if r.root not in covered}
+    ranked = [r for r in refusals if nearest.get(r.root) is r]
+    near = [
+        r for r in ranked if r.closeness > _WHOLE or (r.closeness >= _NEAR and len(r.nodes) > 2)
+    ]
+    if not matches and not near:
+        near = ranked[:_DISTANT_MISSES] or [_nothing_to_try(action, searched, within)]
+    return Found(action.name, matches, near)
+
+
+def search_at(action: Pass, program: Program, places: Sequence[Match | Node | str]) -> Found:
+    """The matches at the given places, all of them, or an error that says why not."""
+    wanted: dict[Node, str | None] = {}
+    for place in places:
+        if not isinstance(place, Match):
+            wanted[program.node(place)] = None
+        elif place.root not in program.names:
+            raise RewriteError(
+                f"{place} is stale: the program has changed since it was found. Call find again."
+            )
+        elif place.rule.name not in [rule.name for rule in action.rules]:
+            raise RewriteError(f"{place} is not a match of {action.name}. Apply its own rule.")
+        else:
+            wanted[place.root] = place.rule.name
+    if not wanted:
+        raise RewriteError("at= names no place. Leave it out to apply everywhere.")
+    searched = program_scopes(program)
+    matches, _ = _examine(
+        action, searched, lambda rule, root: wanted.get(root, "") in (None, rule.name)
+    )
+    for node in wanted.keys() - {match.root for match in matches}:
+        reason = why_not(action, searched, node).reason
+        raise RewriteError(f"{action.name} cannot be applied at {node.name}: {reason}.")
+    return Found(action.name, matches, ())
+
+
+def why_not(action: Pass, searched: Sequence[Scope], at: Node | None) -> Refusal:
+    """The nearest miss that involves ``at``, or the nearest of all."""
+    matches, refusals = _examine(action, searched, lambda *_: True)
+    covered = {node: match for match in matches for node in (match.root, *match.nodes)}
+    refusals = [refusal for refusal in refusals if refusal.root not in covered]
+    if at is None and refusals:
+        return refusals[0]
+    match = matches[0] if at is None and matches else covered.get(at)  # type: ignore[arg-type]
+    if match is not None:
+        reason = f"nothing stands in the way: it matches, ending at {match.root.name}"
+        return Refusal(match.rule.name, reason, match.nodes[::-1], match.root)
+    if at is None:
+        return _nothing_to_try(action, searched, None)
+    involving = [refusal for refusal in refusals if at is refusal.root or at in refusal.nodes]
+    if involving:
+        return involving[0]
+    scope = next(scope for scope in searched if scope.reader.graph is at.graph)
+    if any(at in rule.roots(scope) for rule in action.rules):
+        return Refusal(action.name, f"it finds nothing to do at {at.name}", (at,), at, closeness=0)
+    expected, found = _root_operators(action, scope), nodes.op_name(at)
+    reason = f"at {at.name}: expected {expected}, where a match ends, found {found}"
+    return Refusal(action.name, reason, (at,), at, expected, found, closeness=0)
+
+
+def _examine(
+    action: Pass, searched: Sequence[Scope], wanted: Callable[[Rule, Node], bool]
+) -> tuple[list[Match], list[Refusal]]:
+    rules = action.rules
+    work = [
+        [(rule, [root for root in rule.roots(scope) if wanted(rule, root)]) for rule in rules]
+        for scope in searched
+    ]
+    total = sum(len(roots) for per_rule in work for _, roots in per_rule)
+    matches, refusals = list[Match](), list[Refusal]()
+    with progress(f"Searching for {action.name}", total) as advance:
+        for scope, per_rule in zip(searched, work, strict=True):
+            candidates: list[Match] = []
+            for rule, roots in per_rule:
+                own = []
+                for root in roots:
+                    outcome = _at(rule, scope, root)
+                    if isinstance(outcome, Match):
+                        own.append(outcome)
+                    elif outcome is not None:
+                        refusals.append(outcome)
+                    advance()
+                # Earlier rules win an overlap; within a rule, the larger match does.
+                candidates += sorted(own, key=lambda match: -_size(match))
+            accepted, declined = settle(candidates)
+            matches += accepted
+            refusals += declined
+    return matches, sorted(refusals, key=lambda refusal: -refusal.closeness)
+
+
+def _size(match: Match) -> int:
+    return sum(match._reader.identity_input(node) is None for node in match.nodes)
+
+
+def _at(rule: Rule, scope: Scope, root: Node) -> Match | Refusal | None:
+    refusals = []
+    for outcome in _outcomes(rule, scope, root):
+        if isinstance(outcome, Match):
+            return outcome
+        refusals.append(dataclasses.replace(outcome, rule=rule.name, root=root))
+    return max(refusals, key=lambda refusal: refusal.closeness, default=None)
+
+
+def _outcomes(rule: Rule, scope: Scope, root: Node) -> Iterator[Match | Refusal]:
+    try:
+        for proposal in rule.propose(scope, root):
+            if isinstance(proposal, Refusal):
+                yield proposal
+                continue
+            try:
+                _check_not_under_autocast(scope)
+                yield plan(rule, scope, root, proposal)
+            except Refused as no:
+                between = (
+                    graphs.Region(proposal.inputs, proposal.outputs).nodes
+                    if proposal.inputs
+                    else []
+                )
+                involved = dict.fromkeys([root, *proposal.outputs, *between])
+                yield Refusal(rule.name, no.reason, tuple(involved), root, error=no.error)
+    except Refused as no:
+        yield Refusal(rule.name, no.reason, (root,), root, error=no.error)
+    except SurgeryError:
+        raise
+    except Exception as error:
+        raise RuleError(
+            f"Rule {rule.name} raised {first_line(error)} at {root.name}. Nothing has changed. "
+            "To decline a node, return None or call fxs.refuse(reason)."
+        ) from error
+
+
+def _check_not_under_autocast(scope: Scope) -> None:
+    path = scope.reader.path
+    for node in scope.program.names if path and scope.program else ():
+        if nodes.op_name(node) == "wrap_with_autocast" and node.args[2]:
+            body: Any = node.args[4]
+            held = graphs.nested_graphs(graphs.attribute(body))
+            if any(nested is scope.reader.graph_module for _, nested in held):
+                raise Refused(
+                    "autocast would change the replacement's dtypes: cast the model instead"
+                )
+
+
+def _root_operators(action: Pass, scope: Scope) -> str:
+    names = dict.fromkeys(name for rule in action.rules for name in rule.root_operators(scope))
+    return " or ".join(names)
+
+
+def _nothing_to_try(action: Pass, searched: Sequence[Scope], within: str | None) -> Refusal:
+    place = within or "the graph"
+    expected = _root_operators(action, searched[0])
+    reason = (
+        f"{place} has no {expected} to rewrite"
+        if "*" not in expected
+        else f"it finds nothing to do in {place}"
+    )
+    return Refusal(action.name, reason, expected=expected, closeness=0)

@@ -1,0 +1,193 @@
+"""A pattern's outline: its operators and their wiring, whatever the shapes and dtypes.
+
+Casts, reshapes and the like come and go with shapes and dtypes, so a sketch only counts them.
+It finds which nodes the parameters could stand for; an exact trace on those nodes then decides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from fxsurgery.errors import RuleError
+from fxsurgery.ir import nodes, shims
+from fxsurgery.ir.canonical import same_literal
+from fxsurgery.ir.dialect import ATEN, Dialect
+from fxsurgery.ir.shims import pytree
+from fxsurgery.rewrite.parameters import LITERAL_TRIALS, Kind, Parameter, materialise, name_of
+from fxsurgery.rewrite.reader import GraphReader
+from fxsurgery.rewrite.refusal import Refused
+from fxsurgery.rewrite.tracing import Fragment, blamed_on, trace_flat
+
+SOFT = ("cast", "copy", "reshape", "expand", "permute", "slice", "dropout")
+
+Position = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The way to a term or a tensor parameter, past ``depth`` soft operators."""
+
+    target: Term | str
+    depth: int
+
+
+@dataclass(eq=False)
+class Term:
+    name: str
+    operands: dict[Position, Edge] = field(default_factory=dict)
+    captures: dict[Position, str] = field(default_factory=dict)
+    index: int | None = None  # which result a getitem takes
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """``absent`` are the optional parameters that this sketch leaves out."""
+
+    outputs: tuple[Edge, ...]
+    terms: tuple[Term, ...]
+    operators: frozenset[Any]
+    absent: tuple[str, ...]
+    lowered: bool
+    outline: tuple[Any, ...]
+
+
+def soft_input(reader: GraphReader, node: Node) -> Node | None:
+    call = reader.call(node)
+    source = next(iter(call.args.values())) if call.name in SOFT else None
+    return source if isinstance(source, Node) else None
+
+
+def positions(args: Mapping[str, Any]) -> Iterator[tuple[Position, Any]]:
+    for name, value in args.items():
+        if isinstance(value, list | tuple):
+            yield from (((name, index), item) for index, item in enumerate(value))
+        else:
+            yield (name, None), value
+
+
+def draw_sketch(
+    function: Callable[..., Any],
+    parameters: Sequence[Parameter],
+    example: Mapping[str, Any],
+    lower_to: Dialect | None = None,
+    present: set[Any] | None = None,
+) -> Sketch:
+    """Raises ``RuleError`` for a pattern that could never bind one of its parameters."""
+
+    def trace(values: Mapping[str, Any]) -> Fragment:
+        return _trace(function, values, lower_to, present or set())
+
+    fragment = trace(example)
+    reader = GraphReader(fragment.graph_module, ATEN)
+    tensors = [name for name, value in example.items() if isinstance(value, Kind)]
+    variables = dict(zip(fragment.inputs, tensors, strict=True))
+    captures: dict[Node, dict[Position, str]] = {}
+    for parameter in parameters:
+        if parameter.literal:
+            for node, position in _landing_places(parameter, example, fragment, trace):
+                captures.setdefault(node, {})[position] = parameter.name
+    terms: dict[Node, Term] = {}
+    reached: set[str] = set()
+
+    def edge(node: Node) -> Edge:
+        depth = 0
+        while node not in captures and (source := soft_input(reader, node)) is not None:
+            node, depth = source, depth + 1
+        if node in variables:
+            reached.add(variables[node])
+            return Edge(variables[node], depth)
+        if node not in terms:
+            call = reader.call(node)
+            term = terms[node] = Term(call.name, captures=captures.get(node, {}))
+            reached.update(term.captures.values())
+            term.index = call.args["arg1"] if call.name == "getitem" else None
+            for position, value in positions(call.args):
+                if _is_operand(reader, value):
+                    term.operands[position] = edge(value)
+        return Edge(terms[node], depth)
+
+    if not fragment.results or not all(map(nodes.is_tensor, fragment.results)):
+        raise RuleError(f"Pattern {name_of(function)} must return a tensor, or several.")
+    if any(result in variables for result in fragment.results) and not fragment.written:
+        raise RuleError(
+            f"Pattern {name_of(function)} returns a parameter unchanged, which any node would "
+            "match. Return only what it computes."
+        )
+    outputs = tuple(map(edge, fragment.results))
+    absent = tuple(name for name, value in example.items() if value is None)
+    for parameter in parameters:
+        if parameter.name not in reached and parameter.name not in absent:
+            raise RuleError(_never_bound(function, parameter))
+    calls = [node for node in reader.graph.nodes if node.op == "call_function"]
+    outline = (absent, *(reader.call(node).name for node in calls))
+    hard = frozenset(nodes.operator_of(node) for node in terms)
+    return Sketch(outputs, tuple(terms.values()), hard, absent, lower_to is not None, outline)
+
+
+def _is_operand(reader: GraphReader, value: Any) -> bool:
+    if not isinstance(value, Node) or isinstance(nodes.value_of(value), shims.SYMBOLIC):
+        return False
+    return isinstance(reader.literal(value), Node)
+
+
+def _trace(
+    function: Callable[..., Any],
+    example: Mapping[str, Any],
+    lower_to: Dialect | None,
+    present: set[Any],
+) -> Fragment:
+    tensors = [name for name, value in example.items() if isinstance(value, Kind)]
+
+    def flat(*values: Any) -> tuple[Any, ...]:
+        bound = {**example, **dict(zip(tensors, values, strict=True))}
+        return tuple(pytree.tree_leaves(function(**bound)))
+
+    mode = shims.scratch_mode()
+    with shims.outside_any_trace(), mode:
+        values = [materialise(example[name], "cpu") for name in tensors]
+    with blamed_on("pattern"):
+        return trace_flat(flat, values, mode, lower_to, present)
+
+
+def _landing_places(
+    parameter: Parameter,
+    example: Mapping[str, Any],
+    fragment: Fragment,
+    trace: Callable[[Mapping[str, Any]], Fragment],
+) -> list[tuple[Node, Position]]:
+    """The arguments that follow the parameter when its value changes."""
+    first, mine = example[parameter.name], list(fragment.graph_module.graph.nodes)
+    for second in LITERAL_TRIALS[str(parameter.literal)]:
+        if second == first:
+            continue
+        try:
+            theirs = list(trace({**example, parameter.name: second}).graph_module.graph.nodes)
+        except Refused:
+            continue  # Not every trial value suits every operator; the next may.
+        if list(map(nodes.op_name, mine)) != list(map(nodes.op_name, theirs)):
+            continue
+        return [
+            (node, position)
+            for node, twin in zip(mine, theirs, strict=True)
+            for position, value in positions(nodes.arguments(node))
+            if same_literal(value, first)
+            and same_literal(dict(positions(nodes.arguments(twin))).get(position), second)
+        ]
+    return []
+
+
+def _never_bound(function: Callable[..., Any], parameter: Parameter) -> str:
+    start = f"Pattern {name_of(function)} can never learn {parameter.name!r}"
+    if parameter.literal:
+        return (
+            f"{start}: it must reach an operator unchanged. Capture the number as the graph has "
+            "it, and do the arithmetic in the replacement."
+        )
+    return (
+        f"{start}: no result is computed from its values. Remove it; or, if it is a number, "
+        f"annotate it ({parameter.name}: float)."
+    )

@@ -1,0 +1,148 @@
+"""A step: one program made from another, and the record of what changed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+
+from fxsurgery.errors import RewriteError, SurgeryError, first_line
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.graphs import Region
+from fxsurgery.ir.program import Program
+from fxsurgery.rewrite.match import Match, counted, refusal_lines
+from fxsurgery.rewrite.refusal import Refusal
+from fxsurgery.rewrite.rules import DEFAULT_BUDGET_DB, Accuracy
+from fxsurgery.rewrite.splice import NewWeight, Splice
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Site:
+    """One rewritten place: ``before`` in the step's old program, ``after`` in its new one.
+
+    Their inputs and outputs correspond by position. An input that the new side does not read,
+    such as a weight that was replaced, may be gone from the new graph.
+    """
+
+    rule: str
+    root: Node
+    module: str
+    before: Region
+    after: Region
+    graph: str = ""
+    accuracy: Accuracy = "rounding"
+    budget_db: float = DEFAULT_BUDGET_DB
+    match: Match | None = None
+
+    @property
+    def source(self) -> nodes.SourceLine | None:
+        return nodes.source_line(self.root)
+
+    def __repr__(self) -> str:
+        return f"{self.rule} at {self.root.name}" + (f" in {self.module}" if self.module else "")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    """``action`` is the pass that was applied, or the name of the edit, with ``arguments``.
+
+    ``code`` is the call that makes this step again.
+    """
+
+    name: str
+    before: Program
+    after: Program
+    matches: Sequence[Match] = ()
+    refusals: Sequence[Refusal] = ()
+    sites: Sequence[Site] = ()
+    action: Any = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    code: str = ""
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.before.nodes)} -> {len(self.after.nodes)} nodes"
+        count = len(self.matches) or len(self.sites)
+        head = f"{self.name}: {counted(count, 'site', 'sites')} rewritten, {sizes}"
+        return "\n".join([head, *refusal_lines(self.refusals)])
+
+
+def rewrite(program: Program, matches: Sequence[Match]) -> tuple[Program, list[Site]]:
+    """Apply settled matches to a copy of the program."""
+    if not matches:
+        return program, []
+    copies: dict[Node, Node] = {}
+    graph_module = graphs.copy_graph_module(program.graph_module, copies=copies)
+    nested = dict(graphs.nested_graphs(graph_module))
+    weights_before = _end_of_state(program, graph_module)
+    splices = {}
+    try:
+        for path in dict.fromkeys(match.graph for match in matches):
+            own = [match for match in matches if match.graph == path]
+            splices[path] = Splice(nested[path], own, copies, weights_before)
+    except SurgeryError:
+        raise
+    except Exception as error:
+        raise RewriteError(
+            f"Applying {matches[0].rule.name} failed ({first_line(error)}). Nothing has changed."
+        ) from error
+    sites = [
+        Site(
+            match.rule.name,
+            match.root,
+            match.module,
+            match.before,
+            splices[match.graph].region(match),
+            match.graph,
+            match.rule.accuracy,
+            match.rule.budget_db,
+            match,
+        )
+        for match in matches
+        if match.outputs
+    ]
+    _drop_abandoned_weights(program, copies)
+    added = _named(splices[""].weights if "" in splices else {}, program)
+    return program.with_graph(graph_module, added), sites
+
+
+def _end_of_state(program: Program, graph_module: GraphModule) -> Node:
+    """Export's passes expect parameters and buffers first, then constants, then inputs."""
+    state = (InputKind.PARAMETER, InputKind.BUFFER)
+    return next(
+        node
+        for node in graph_module.graph.nodes
+        if node.op != "placeholder" or program.input_specs[node.name].kind not in state
+    )
+
+
+def _drop_abandoned_weights(program: Program, copies: Mapping[Node, Node]) -> None:
+    """Weights that the step left unused leave the program, with any unused tied twin."""
+    held = [node for node in graphs.placeholders(program.graph) if node.name in program.constants]
+    unused = [node for node in held if all(map(nodes.is_metadata_check, copies[node].users))]
+    abandoned = {id(program.weights[node.name]) for node in unused if node.users}
+    for node in unused:
+        if id(program.weights[node.name]) in abandoned:
+            for dead in (*copies[node].users, copies[node]):
+                dead.graph.erase_node(dead)
+
+
+def _named(weights: Mapping[Node, NewWeight], program: Program) -> dict[str, tuple[str, Any]]:
+    """Give each new weight a state-dict key that no weight or module has."""
+    targets = {str(spec.target) for spec in program.input_specs.values() if spec.target}
+    taken = {*program.modules, *targets}
+    for target in targets:
+        taken.update(itertools.accumulate(target.split("."), "{}.{}".format))
+    named = {}
+    for node, weight in weights.items():
+        # A module's second call is recorded as `name@1`.
+        module = ".".join(part.partition("@")[0] for part in weight.module.split("."))
+        stem = f"{module}.{weight.name}".lstrip(".")
+        keys = itertools.chain([stem], (f"{stem}_{index}" for index in itertools.count(1)))
+        key = next(key for key in keys if key not in taken)
+        taken.add(key)
+        named[node.name] = (key, weight.value)
+    return named

@@ -1,0 +1,285 @@
+"""Trace a PyTorch function on the fake values of a site, leaving the program untouched."""
+
+from __future__ import annotations
+
+import functools
+import os
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import GraphModule, Node
+
+from fxsurgery.errors import first_line
+from fxsurgery.ir import functional, graphs, nodes, shims
+from fxsurgery.ir.dialect import Dialect
+from fxsurgery.ir.shims import OpOverload, pytree
+from fxsurgery.rewrite.reader import GraphReader
+from fxsurgery.rewrite.refusal import Refused, refuse, require
+
+aten = torch.ops.aten
+_LIBRARY_FOLDERS = (
+    torch.__path__[0] + os.sep,
+    os.path.dirname(__file__),
+    os.path.dirname(shims.__file__),
+)
+_LOWERING_ROUNDS = 8
+
+_LIBRARY = torch.library.Library("fxsurgery_trace", "FRAGMENT")
+_LIBRARY.define("precomputed(Tensor value, str name) -> Tensor")
+_LIBRARY.impl(
+    "precomputed",
+    lambda value, name: value.clone(memory_format=torch.contiguous_format),
+    "CompositeExplicitAutograd",
+)
+PRECOMPUTED = torch.ops.fxsurgery_trace.precomputed.default
+
+
+def precomputed(value: torch.Tensor, name: str = "weight") -> torch.Tensor:
+    """In a replacement: compute ``value`` once from the real weights and store it as a new one."""
+    require(name.isidentifier(), f"{name!r} cannot name a weight: use a Python identifier")
+    return PRECOMPUTED(value, name)
+
+
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """A traced function: one placeholder for each node among its arguments, flat results.
+
+    ``written`` are the placeholders that it changed in place before it was made functional.
+    ``assumptions`` are facts about dynamic sizes that held for the example only.
+    """
+
+    graph_module: GraphModule
+    written: frozenset[int] = frozenset()
+    assumptions: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def inputs(self) -> list[Node]:
+        return graphs.placeholders(self.graph_module.graph)
+
+    @functools.cached_property
+    def results(self) -> Sequence[Any]:
+        results: Any = self.graph_module.graph.output_node().args[0]
+        return results
+
+    @functools.cached_property
+    def run_time_nodes(self) -> list[Node]:
+        """What is left to do in each run, once the new weights are known."""
+        results = [result for result in self.results if isinstance(result, Node)]
+        return graphs.ancestors(results, stop=[*self.inputs, *self._stored])
+
+    @functools.cached_property
+    def new_weights(self) -> list[Node]:
+        readers = {*self.run_time_nodes, self.graph_module.graph.output_node()}
+        return [node for node in self._stored if not readers.isdisjoint(node.users)]
+
+    @functools.cached_property
+    def _stored(self) -> list[Node]:
+        return [
+            node
+            for node in self.graph_module.graph.nodes
+            if nodes.operator_of(node) is PRECOMPUTED
+            or (node.op == "get_attr" and nodes.is_tensor(node))
+        ]
+
+
+def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Node]:
+    """The nodes among a call's arguments, in the order of the fragment's placeholders."""
+    found: list[Node] = []
+    fx.map_arg((args, kwargs), found.append)  # type: ignore[arg-type]
+    return found
+
+
+class Tracer:
+    """Traces for one graph. Sites with equal shapes and literals share one trace."""
+
+    def __init__(self, reader: GraphReader) -> None:
+        self._reader = reader
+        self._done: dict[Hashable, Any] = {}
+        self._keys: dict[Node, Hashable] = {}
+        self._kept_alive: list[Any] = []
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        lower: bool,
+        role: str,
+    ) -> Fragment:
+        """Raises ``Refused`` if the function cannot be traced here."""
+
+        def run() -> Fragment:
+            mode = shims.scratch_mode(self._reader.fake_mode)
+            flat, values = self._flattened(function, args, kwargs, mode)
+            dialect = self._reader.dialect
+            with blamed_on(role):
+                fragment = trace_flat(
+                    flat, values, mode, dialect if lower else None, self._reader.operators
+                )
+                require(
+                    not shims.made_data_dependent_size(mode),
+                    f"the {role} makes a size that depends on data, which cannot be spliced in",
+                )
+                if dialect.convert is None:
+                    return fragment
+                with shims.outside_any_trace():
+                    converted = _tidied(dialect.convert(fragment.graph_module), mode)
+            return Fragment(converted, fragment.written, fragment.assumptions)
+
+        return self._once((function, lower, self._key((args, kwargs))), run)
+
+    def holds(self, condition: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+        """Evaluate a condition on fake values. It must hold for every allowed size."""
+
+        def run() -> bool:
+            mode = shims.scratch_mode(self._reader.fake_mode)
+            flat, values = self._flattened(lambda **k: bool(condition(**k)), (), kwargs, mode)
+            with blamed_on("condition"), shims.outside_any_trace(), mode:
+                (verdict,) = flat(*values)
+            assumed = " and ".join(shims.assumptions(mode))
+            require(
+                not (verdict and assumed),
+                f"the condition holds only while {assumed}, and that size is dynamic",
+            )
+            return bool(verdict)
+
+        return bool(self._once((condition, self._key(kwargs)), run))
+
+    def _once(self, key: Hashable, run: Callable[[], Any]) -> Any:
+        if key not in self._done:
+            try:
+                self._done[key] = run()
+            except Refused as refused:
+                self._done[key] = refused
+        outcome = self._done[key]
+        if isinstance(outcome, Refused):
+            raise Refused(outcome.reason, outcome.error)
+        return outcome
+
+    def _flattened(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        mode: shims.FakeTensorMode,
+    ) -> tuple[Callable[..., Any], list[Any]]:
+        def flat(*values: Any) -> tuple[Any, ...]:
+            remaining = iter(values)
+            bound: Any = fx.map_arg((args, kwargs), lambda _: next(remaining))  # type: ignore[arg-type]
+            return tuple(pytree.tree_leaves(function(*bound[0], **bound[1])))
+
+        with shims.outside_any_trace():
+            return flat, [shims.rebuilt_in(mode, nodes.value_of(n)) for n in operands(args, kwargs)]
+
+    def _key(self, argument: Any) -> Hashable:
+        if isinstance(argument, Node):
+            if argument not in self._keys:
+                value = nodes.value_of(argument)
+                self._keys[argument] = (Node, nodes.type_of(value), nodes.layout_of(value))
+            return self._keys[argument]
+        if isinstance(argument, tuple | list):
+            return tuple(map(self._key, argument))
+        if isinstance(argument, Mapping):
+            return (dict, *((name, self._key(value)) for name, value in argument.items()))
+        if isinstance(argument, (*shims.SYMBOLIC, shims.FakeTensor)):
+            refuse(
+                "a fake value was passed to the replacement: pass its node, and read sizes inside"
+            )
+        if isinstance(argument, bool | int | float):
+            return repr(argument)
+        if isinstance(argument, torch.Tensor) or not isinstance(argument, Hashable):
+            self._kept_alive.append(argument)
+            return (id, id(argument))
+        return (type(argument), argument)
+
+
+@contextmanager
+def blamed_on(role: str) -> Iterator[None]:
+    """Turn an exception in a user's function into a refusal that points at their line."""
+    try:
+        yield
+    except Refused:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            frame
+            for frame in frames
+            if not frame.filename.startswith(_LIBRARY_FOLDERS) and frame.name != "__exit__"
+        ]
+        where = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+        raise Refused(f"the {role} raised {first_line(error)}{where}", error) from error
+
+
+def trace_flat(
+    function: Callable[..., Any],
+    values: Sequence[Any],
+    mode: shims.FakeTensorMode,
+    lower_to: Dialect | None,
+    present: set[Any],
+) -> Fragment:
+    """Trace without mutation; with ``lower_to``, dissolve the operators that are not ``present``."""
+    traced = shims.trace(function, values, mode)
+    written: frozenset[int] = frozenset()
+    if not functional.remove_private_writes(traced):
+        written = _written_inputs(traced.graph)
+        traced = shims.trace(function, values, mode, functionalize=True)
+    traced = _tidied(traced, mode)
+    for _ in range(_LOWERING_ROUNDS if lower_to else 0):
+        assert lower_to is not None
+        table = {
+            op: decomposition
+            for op in {node.target for node in traced.graph.nodes} - present - lower_to.preserved
+            if isinstance(op, OpOverload) and (decomposition := lower_to.decomposition(op))
+        }
+        if not table:
+            break
+        before = [node.target for node in traced.graph.nodes]
+        lowered = shims.trace(traced.forward, values, mode, decompositions=table)
+        if not functional.remove_private_writes(lowered):
+            lowered = shims.trace(lowered.forward, values, mode, functionalize=True)
+        traced = _tidied(lowered, mode)
+        if before == [node.target for node in traced.graph.nodes]:
+            break
+    return Fragment(traced, written, tuple(shims.assumptions(mode)))
+
+
+def _written_inputs(graph: fx.Graph) -> frozenset[int]:
+    owners = set()
+    for node in filter(nodes.writes, graph.nodes):
+        named = nodes.arguments(node)
+        for parameter in nodes.operator_of(node)._schema.arguments:
+            declared = parameter.alias_info is not None and parameter.alias_info.is_write
+            if declared or parameter.name.startswith("running_"):
+                owners.update(map(nodes.storage_owner, operands([named[parameter.name]], {})))
+    return frozenset(i for i, node in enumerate(graphs.placeholders(graph)) if node in owners)
+
+
+def _tidied(traced: GraphModule, mode: shims.FakeTensorMode) -> GraphModule:
+    """Drop what computes nothing, and spell scalar constants out so that they need no weight."""
+    graph = traced.graph
+    graph.set_codegen(fx.CodeGen())
+    for node in reversed(graph.nodes):
+        name = nodes.op_name(node)
+        require(name != "_enter_autocast", "autocast cannot be spliced in: write the casts out")
+        if node.op not in ("placeholder", "output") and not node.users:
+            graph.erase_node(node)
+        elif node.op == "get_attr" and isinstance(held := graphs.attribute(node), torch.Tensor):
+            with shims.outside_any_trace():
+                node.meta["val"] = shims.rebuilt_in(mode, held)
+                number = held.item() if held.dim() == 0 and not held.is_meta else None
+            if number is not None:
+                with graph.inserting_before(node):
+                    options = {"dtype": held.dtype, "device": held.device}
+                    spelled = graph.call_function(aten.scalar_tensor.default, (number,), options)
+                spelled.meta = node.meta
+                node.replace_all_uses_with(spelled)
+                graph.erase_node(node)
+    traced.recompile()
+    return traced
