@@ -28,7 +28,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils import _pytree as pytree
 
-from benchmarks.timing import print_table, time_in_turn
+from benchmarks.timing import figure, print_table, time_in_turn
 from fxsurgery import ops
 from fxsurgery.ops.custom_op import CustomOp
 
@@ -194,7 +194,7 @@ def measure(work: Workload) -> dict[str, object]:
     for peer, theirs in times.items():
         ratio, target = theirs / ours, work.targets.get(peer, 0)
         miss = f", misses {target}x" if ratio < target else ""
-        row[peer] = f"{theirs:,.0f} ({ratio:.2f}x{miss})"
+        row[peer] = f"{figure(theirs)} ({ratio:.2f}x{miss})"
     return row
 
 

@@ -56,10 +56,10 @@ def print_table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
     print(f"\n{title} ({hardware()})\n")
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for row in rows:
-        print(f"| {' | '.join(_cell(row.get(column, '')) for column in columns)} |", flush=True)
+        print(f"| {' | '.join(figure(row.get(column, '')) for column in columns)} |", flush=True)
 
 
-def _cell(value: object) -> str:
+def figure(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"

@@ -86,8 +86,11 @@ def attention_kernel(
     GROUP: tl.constexpr, PACK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     CAUSAL: tl.constexpr, ONE_MASK_ROW: tl.constexpr, NATURAL: tl.constexpr,
     TMA: tl.constexpr, PRECISION: tl.constexpr, MASKED_STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """``head_count`` counts packs of heads. NATURAL: the scale is applied before the maximum."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()  # combine_splits gets ready while this runs
     # A band of heads whose keys fit in L2 runs together, the longest causal tiles first.
     tiles = tl.cdiv(query_count * PACK, ROWS)
     band_start = tl.program_id(0) // (band * tiles) * band
@@ -197,8 +200,11 @@ def combine_splits(
     out, partial, partial_stats, query_count, head_count, split_count,
     out_batch, out_head, out_row,
     SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr, NATURAL: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """One output row from ``partial`` [batch, head, query, split, SIZE], peaks and masses."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     in_splits = tl.arange(0, SPLITS) < split_count
     splits = row * split_count + tl.arange(0, SPLITS)

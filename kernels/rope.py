@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import ceil_div, launch, power_of_2
+from .launch import Launch, Sizes, broadcast_steps, ceil_div, power_of_2, remembered
 
 PAIRS_PER_PROGRAM = 1024
 
@@ -56,21 +56,26 @@ def rope_kernel(
 
 def rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> None:
     """Fill ``out``, which is dense with its last dimension innermost."""
-    if out.numel() == 0:
-        return
-    shape, out_steps = out.shape, out.stride()
-    order = sorted(range(len(shape) - 1), key=lambda dim: -out_steps[dim])
+    if out.numel() != 0:
+        launch = _plan(x.shape, out.stride(), x.stride(), cos.shape, cos.stride(), sin.stride())
+        launch(out, x, cos, sin)
+
+
+@remembered
+def _plan(
+    shape: Sizes, out: Sizes, x: Sizes, angles_shape: Sizes, cos: Sizes, sin: Sizes
+) -> Launch:
+    """``out``, ``x``, ``cos`` and ``sin`` are strides."""
+    order = sorted(range(len(shape) - 1), key=lambda dim: -out[dim])
     absent = 3 - len(order)
     sizes = [1] * absent + [shape[dim] for dim in order]
     steps = []
-    for operand in (x, cos.expand(shape), sin.expand(shape)):
-        strides = operand.stride()
+    for strides in (x, *(broadcast_steps(angles_shape, given, len(shape)) for given in (cos, sin))):
         steps += [0] * absent + [strides[dim] for dim in order] + [strides[-1]]
     half = int(shape[-1]) // 2
     block = power_of_2(half)
     rows, tile_rows = sizes[0] * sizes[1] * sizes[2], PAIRS_PER_PROGRAM // block
-    launch(
-        rope_kernel, (ceil_div(rows, tile_rows),),
-        out, x, cos, sin, rows, *sizes[1:], *steps, half, tile_rows, block,
+    return Launch(
+        rope_kernel, (ceil_div(rows, tile_rows),), rows, *sizes[1:], *steps, half, tile_rows, block,
         num_warps=4, enable_fp_fusion=False,
     )  # fmt: skip

@@ -11,6 +11,7 @@ A scale that covers more than a tile takes two launches: the first only gathers 
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -18,18 +19,14 @@ def _activate(x, ACTIVATION: tl.constexpr):
     wide = x.to(tl.float32)
     if ACTIVATION == "gelu":
         y = 0.5 * wide * (1.0 + tl.erf(wide * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 = sigmoid(2u); the factor is -2 sqrt(2 / pi) log2(e)
+        y = wide / (1.0 + tl.exp2((wide + 0.044715 * wide * wide * wide) * -2.302208198144325))
+    elif x.dtype == tl.float32:
+        y = tl.div_rn(wide, 1.0 + libdevice.exp(-wide))
     else:
-        if ACTIVATION == "silu":
-            exponent = wide * -1.4426950408889634
-        else:
-            # (1 + tanh(u)) / 2 = sigmoid(2u); the factor is -2 sqrt(2 / pi) log2(e)
-            exponent = (wide + 0.044715 * wide * wide * wide) * -2.302208198144325
-        if x.dtype == tl.float32:
-            y = wide / (1.0 + tl.exp2(exponent))
-        else:
-            # Half the instructions of a division; the difference is lost in the cast below.
-            root = tl.rsqrt(1.0 + tl.exp2(exponent))
-            y = wide * root * root
+        # Half the instructions of the line above, and the same result for every bfloat16.
+        y = wide / (1.0 + tl.exp2(wide * -1.4426950408889634))
     return y.to(x.dtype)
 
 
@@ -106,6 +103,7 @@ def _encode(
     LOWEST: tl.constexpr,
     NARROW: tl.constexpr,
     RECIPROCAL: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):
     working: tl.constexpr = x.dtype if NARROW else tl.float32
     scale = scale.to(working).to(tl.float32)
@@ -119,6 +117,10 @@ def _encode(
         # Adding 1.5 * 2**23 rounds to the nearest even integer and leaves it in the low bits.
         codes = (quotient + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     else:
+        if not HOPPER:
+            # On Ada, Triton truncates to float16 first. A sticky bit keeps that from making a tie.
+            bits = quotient.to(tl.int32, bitcast=True)
+            quotient = ((bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000).to(tl.float32, bitcast=True)
         codes = quotient.to(code)  # cvt.satfinite: saturates at 448 and keeps NaN
     return codes
 
@@ -149,6 +151,7 @@ def rowwise_kernel(
     NORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATHER_AMAX: tl.constexpr,
+    HOPPER: tl.constexpr,
     SCALING: tl.constexpr,
     LOWEST: tl.constexpr,
     AMAX_FLOOR: tl.constexpr,
@@ -167,7 +170,8 @@ def rowwise_kernel(
     inside = (rows < row_count) & (columns < width)
     dense = rows * width + columns
 
-    y = tl.load(x + rows * x_row_step + columns * x_step, inside, 0.0)
+    padding: tl.constexpr = 0.0 if ACTIVATION is None else 1.0  # dividing 0 takes a slow path
+    y = tl.load(x + rows * x_row_step + columns * x_step, inside, padding)
     if other is not None:
         second = tl.load(other + rows * other_row_step + columns * other_step, inside, 0.0)
         if ACTIVATION is not None:
@@ -203,7 +207,7 @@ def rowwise_kernel(
                 largest = tl.max(_magnitude_bits(y), 2, keep_dims=True)
             scale_dtype: tl.constexpr = y.dtype if NARROW_SCALE else tl.float32
             scale = _scale_for(largest, scale_dtype, AMAX_FLOOR, DIVISOR, SCALE_FLOOR)
-        codes = _encode(y, scale, out.dtype.element_ty, LOWEST, NARROW_QUOTIENT, RECIPROCAL)
+        codes = _encode(y, scale, out.dtype.element_ty, LOWEST, NARROW_QUOTIENT, RECIPROCAL, HOPPER)
         tl.store(out + dense, tl.reshape(codes, (ROWS, BLOCK)), inside)
 
         if SCALING == "token":

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .launch import ceil_div, launch, power_of_2
+from .launch import Launch, ceil_div, is_hopper, power_of_2, remembered
 from .rowwise import rowwise_kernel
 
 WIDEST_ROW_IN_REGISTERS = 32768
@@ -22,19 +21,19 @@ class Tile(NamedTuple):
     registers: int | None = None
 
 
-@functools.lru_cache(maxsize=1024)
 def choose_tile(width: int, whole_rows: bool) -> Tile:
     block = power_of_2(width)
     if whole_rows:
         rows = max(2048 // block, 1)
-        return Tile(rows, block, min(max(rows * block // 1024, 4), 32))
+        warps = min(max(rows * block // 1024, 4), 32)
+        # With more registers, a multiprocessor has room for one row only, and waits for its loads.
+        return Tile(rows, block, warps, 64 if warps == 16 else None)
     block = min(block, 2048)
     while block > 256 and -width % block > width // 8:  # too much of the last tile would idle
         block //= 2
     return Tile(2048 // block, block, 4)
 
 
-@functools.lru_cache(maxsize=256)
 def _quantizer(scheme: Any) -> tuple[Any, ...]:
     """The kernel's last constants, from an object with the attributes of a ``QuantScheme``."""
     if scheme is None:
@@ -72,25 +71,44 @@ def transform_rows(
     rows, width = math.prod(leading), int(width)
     x, *x_steps = _as_matrix(x, rows, width)
     other, *other_steps = _as_matrix(residual if up is None else up, rows, width)
+    steps = (*x_steps, *other_steps, _step(weight), _step(bias))
+    launches, amax_count = _plan(
+        rows, width, steps, eps, norm, activation, scheme, is_hopper(x.device)
+    )
+    amax = None if amax_count is None else x.new_zeros(amax_count, dtype=torch.int32)
+    for launch in launches:
+        launch(out, x, other, total, weight, bias, static_scale, scales, amax)
+
+
+@remembered
+def _plan(
+    rows: int,
+    width: int,
+    steps: tuple[int, ...],
+    eps: float,
+    norm: str | None,
+    activation: str | None,
+    scheme: Any,
+    hopper: bool,
+) -> tuple[list[Launch], int | None]:
+    """The launches, and how many maxima the first gathers for the second, if there are two."""
     quantizer = _quantizer(scheme)
     scaling = quantizer[0]
     whole_rows = norm is not None or (scaling == "token" and width <= WIDEST_ROW_IN_REGISTERS)
     tile = choose_tile(max(width, 128 if scaling == "group128" else 1), whole_rows)
-
-    amax = None
-    if scaling == "tensor" or (scaling == "token" and not whole_rows):
-        amax = x.new_zeros(1 if scaling == "tensor" else rows, dtype=torch.int32)
+    amax_count = {"tensor": 1, "token": None if whole_rows else rows}.get(scaling)
     # An empty input still has a scale to write, so there is always one program.
     down = (ceil_div(rows, tile.rows) or 1) if isinstance(rows, int) else rows // tile.rows + 1
     across = ceil_div(width, tile.block) or 1
-    for gather_amax in (False,) if amax is None else (True, False):
-        launch(
-            rowwise_kernel, (down * across,),
-            out, x, other, total, weight, bias, static_scale, scales, amax,
-            rows, width, *x_steps, *other_steps, _step(weight), _step(bias), float(eps),
-            tile.rows, tile.block, across > 1, norm, activation, gather_amax, *quantizer,
+    launches = [
+        Launch(
+            rowwise_kernel, (down * across,), rows, width, *steps, float(eps),
+            tile.rows, tile.block, across > 1, norm, activation, gather_amax, hopper, *quantizer,
             num_warps=tile.warps, maxnreg=tile.registers,
-        )  # fmt: skip
+        )
+        for gather_amax in ((False,) if amax_count is None else (True, False))
+    ]  # fmt: skip
+    return launches, amax_count
 
 
 def _as_matrix(tensor: Tensor | None, rows: int, width: int) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import ceil_div, is_aligned, is_hopper, launch
+from .launch import Launch, ceil_div, is_aligned, is_hopper, remembered
 
 # Rows, columns and terms of a tile, warps, stages.
 HOPPER_TILE = (128, 128, 128, 8, 3)
@@ -79,16 +79,28 @@ def scaled_matmul(
         return out.view(*leading, columns)
 
     out = codes.new_empty((*leading, columns), dtype=out_dtype)
-    *tile, warps, stages = HOPPER_TILE if is_hopper(out.device) else PORTABLE_TILE
-    launch(
+    steps = (
+        *codes.stride(),
+        *weight.stride(),
+        scale.expand(rows, 1).stride(0),
+        weight_scale.expand(1, columns).stride(1),
+        0 if bias is None else bias.stride(0),
+    )
+    launch = _plan(rows, columns, terms, steps, fast_accum, is_hopper(out.device))
+    launch(out, codes, weight, scale, weight_scale, bias)
+    return out
+
+
+@remembered
+def _plan(
+    rows: int, columns: int, terms: int, steps: tuple[int, ...], fast_accum: bool, hopper: bool
+) -> Launch:
+    *tile, warps, stages = HOPPER_TILE if hopper else PORTABLE_TILE
+    return Launch(
         scaled_matmul_kernel, (ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),),
-        out, codes, weight, scale, weight_scale, bias, rows, columns, terms,
-        *codes.stride(), *weight.stride(),
-        scale.expand(rows, 1).stride(0), weight_scale.expand(1, columns).stride(1),
-        0 if bias is None else bias.stride(0), *tile, fast_accum,
+        rows, columns, terms, *steps, *tile, fast_accum,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
-    return out
 
 
 def _suits_scaled_mm(

@@ -1,6 +1,6 @@
 """Run the launchers on CPU tensors, compiling each kernel for a GPU in place of launching it."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from unittest import mock
 
 import triton
@@ -8,7 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from fxsurgery.kernels import attention_launch, rope, rowwise_launch, scaled_matmul
+from fxsurgery.kernels import attention_launch, rowwise_launch
+from fxsurgery.kernels.launch import Launch
 
 
 @contextmanager
@@ -17,15 +18,16 @@ def compiling_for(capability):
     backend = make_backend(target)
     compiled = []
 
-    def compile_only(kernel, grid, *args, **options):
+    def compile_only(launch, *tensors):
+        kernel, options = launch.kernel, launch.options
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        options, *source = kernel._pack_args(backend, options, *bind(*args, **options))
+        bound = bind(*tensors, *launch.scalars, **options)
+        options, *source = kernel._pack_args(backend, options, *bound)
         compiled.append(triton.compile(ASTSource(kernel, *source), target, options.__dict__))
 
-    with ExitStack() as stack:
-        for module in (attention_launch, rope, rowwise_launch, scaled_matmul):
-            stack.enter_context(mock.patch.object(module, "launch", compile_only))
-        stack.enter_context(
-            mock.patch.object(attention_launch, "is_hopper", lambda _: capability == 90)
-        )
+    with (
+        mock.patch.object(Launch, "__call__", compile_only),
+        mock.patch.object(attention_launch, "is_hopper", lambda _: capability == 90),
+        mock.patch.object(rowwise_launch, "is_hopper", lambda _: capability == 90),
+    ):
         yield compiled

@@ -17,10 +17,19 @@ runs_kernels = [] if INTERPRETED else [pytest.mark.gpu]
 gpu_only = pytest.mark.gpu
 
 
-def _let_the_interpreter_loop():
-    # Triton 3.6 takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses.
+def _mend_the_interpreter():
+    import triton.language as tl
+    from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
+    from fxsurgery.kernels import attention_plan
+
+    # It has no CUDA maths library, overlapped launches or split products.
+    libdevice.exp = lambda x: tl.exp(x)
+    tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
+    attention_plan.FLOAT32_PRECISION = "ieee"
+
+    # Triton 3.6 takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses.
     patch = interpreter._patch_lang_tensor
 
     def patch_index_too(tensor, scope):
@@ -31,7 +40,7 @@ def _let_the_interpreter_loop():
 
 
 if INTERPRETED:
-    _let_the_interpreter_loop()
+    _mend_the_interpreter()
 
 
 def normal(*shape, dtype=HALF):
@@ -79,7 +88,7 @@ def assert_as_accurate(result, baseline, truth):
     rounding = torch.finfo(result.dtype).eps * truth.nan_to_num()
     for order in (2, torch.inf):
         actual, allowed, slack = (t.flatten().norm(order).item() for t in (error, usual, rounding))
-        assert actual <= 2 * allowed + slack
+        assert actual <= 2 * allowed + slack, f"{order}-norm {actual:.2e}, PyTorch's {allowed:.2e}"
 
 
 def check(op, *args):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxsurgery import ops
 from tests.kernels.support import (
@@ -65,10 +66,10 @@ def test_grouped_heads_and_batches(each_path):
 
 
 def test_more_heads_than_one_band(monkeypatch):
-    from fxsurgery.kernels import attention_launch
+    from fxsurgery.kernels import attention_plan
 
-    monkeypatch.setattr(attention_launch, "L2_BYTES_FOR_KEYS", 3 * 70 * 32 * 2)
-    check(*qkv(70, 70, batch=2, heads=2), None, True)
+    monkeypatch.setattr(attention_plan, "L2_BYTES_FOR_KEYS", 3 * 71 * 32 * 2)
+    check(*qkv(71, 71, batch=2, heads=2), None, True)
 
 
 MASKS = {
@@ -138,6 +139,12 @@ def test_strided_and_unaligned_operands(each_path):
     check(query, key, normal(1, 1, 70, 32)[..., ::2].expand(1, 2, 70, 16))
 
 
+def test_a_repeated_call_with_other_alignment_and_other_data(each_path):
+    memory = normal(3, 2 * 70 * 16 + 8)
+    for start in (0, 8, 1, 0):
+        check(*(row[start:][: 2 * 70 * 16].view(1, 2, 70, 16) for row in memory))
+
+
 def test_empty_sizes():
     for operands in (qkv(0, 5), qkv(5, 0), qkv(5, 5, batch=0)):
         assert not check(*operands).any()
@@ -152,13 +159,18 @@ def test_nan_reaches_only_the_rows_that_it_does_in_eager():
 @gpu_only
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("size", [64, 128, 256])
-@pytest.mark.parametrize("work", ["full", "causal", "bool", "float", "decode"])
-def test_every_tuned_tile(work, size, dtype):
-    queries = 2 if work == "decode" else 1100
-    masks = {"bool": distances(queries, 1104) >= 0, "float": normal(queries, 1104, dtype=dtype)}
-    operands = qkv(queries, 1104, size, batch=2, heads=8, key_heads=2, dtype=dtype)
-    args = (*operands, masks.get(work), work == "causal")
-    baseline = F.scaled_dot_product_attention(*args[:4], is_causal=args[4], enable_gqa=True)
+@pytest.mark.parametrize("work", ["full", "causal", "bool", "short bool", "float", "decode"])
+def test_every_tile(each_path, work, size, dtype):
+    queries, keys = {"decode": (2, 1104), "short bool": (128, 128)}.get(work, (1100, 1104))
+    mask = {
+        "bool": distances(queries, keys) >= 0,
+        "short bool": normal(2, 1, queries, keys) > -1,
+        "float": normal(queries, keys, dtype=dtype),
+    }.get(work)
+    operands = qkv(queries, keys, size, batch=2, heads=8, key_heads=2, dtype=dtype)
+    args = (*operands, mask, work == "causal")
+    with sdpa_kernel(SDPBackend.MATH):
+        baseline = F.scaled_dot_product_attention(*args[:4], is_causal=args[4], enable_gqa=True)
     assert_as_accurate(run(ops.attention, *args), baseline, ops.attention.reference(*widened(args)))
 
 

@@ -72,6 +72,17 @@ def test_saturation_and_non_finite_values(scaling):
 
 
 @gpu_only
+def test_the_sticky_bit_for_ada_changes_no_code(monkeypatch):
+    from fxsurgery.kernels import rowwise_launch
+
+    monkeypatch.setattr(rowwise_launch, "is_hopper", lambda _: False)
+    x, scheme = normal(900, 256, dtype=torch.float32), "fp8_e4m3,static"
+    x[0, :3] = torch.tensor([torch.nan, torch.inf, -3.4e38])
+    scale = static_scale(scheme)
+    assert_quantizes(run(ops.quantize, x, scale, scheme), x, scale, scheme)
+
+
+@gpu_only
 def test_a_subnormal_scale_still_divides():
     x = normal(4, 256, dtype=torch.float32) * 1e-38
     assert_quantizes(run(ops.quantize, x, None, "fp8_e4m3,token"), x, None, "fp8_e4m3,token")
@@ -94,10 +105,11 @@ def test_gated(activation, dtype):
 
 
 @gpu_only
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
-def test_every_bfloat16_gate_rounds_as_in_eager(activation):
-    gate = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16).view(torch.bfloat16)
-    args = (gate, torch.full_like(gate, 1.3), activation)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_silu_gives_the_bits_of_eager(dtype):
+    patterns = torch.arange(-(2**15), 2**15, device=DEVICE).to(torch.int16)
+    gate = normal(2**20, dtype=dtype) * 8 if dtype == torch.float32 else patterns.view(dtype)
+    args = (gate, torch.full_like(gate, 1.3), "silu")
     assert_identical(run(ops.gated, *args), ops.gated.reference(*args))
 
 

@@ -1,0 +1,149 @@
+"""What every operator owes PyTorch's tracers and its users' saved programs."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from fxsurgery import ops
+
+FP8 = torch.float8_e4m3fn
+TOKEN, STATIC, GROUP = "fp8_e4m3,token", "fp8_e4m3,static", "int8,group128"
+NORM = (1e-6, "after_cast")
+
+
+def examples(batch=3, length=5):
+    def rows(width=128):
+        return torch.randn(batch, length, width)
+
+    def heads(count):
+        return torch.randn(batch, length, count, 8).transpose(1, 2)
+
+    gain, scale, mask = torch.randn(128), torch.tensor(0.1), torch.randn(length, length) > 0
+    linear = (rows().to(FP8), rows(1), torch.randn(16, 128).to(FP8), torch.rand(16))
+    return {
+        "attention": (heads(4), heads(2), heads(2), mask, True, 0.3),
+        "quantize": (rows(256), None, GROUP),
+        "gated": (rows(), rows(), "gelu_tanh"),
+        "gated_quantize": (rows(), rows(), scale, "silu", STATIC),
+        "scaled_linear": (*linear, torch.randn(16), torch.bfloat16),
+        "silu_and_mul": (rows(), rows(256)),
+        "static_scaled_fp8_quant": (rows().to(FP8), rows(), scale),
+        "silu_and_mul_quant": (rows().to(FP8), rows(256), scale),
+        "rms_norm": (rows(), gain, *NORM),
+        "add_rms_norm": (rows(), rows(), gain, *NORM),
+        "rms_norm_quantize": (rows(), gain, None, *NORM, "int8,tensor"),
+        "add_rms_norm_quantize": (rows(), rows(), gain, None, *NORM, TOKEN),
+        "layer_norm": (rows(), gain, gain + 1, 1e-5),
+        "rope": (heads(4), torch.randn(length, 8), torch.randn(length, 8)),
+    }
+
+
+each_op = pytest.mark.parametrize("name", examples())
+
+
+class Calls(torch.nn.Module):
+    """Calls each named function, with the tensors of its example replaced by the given ones."""
+
+    def __init__(self, functions):
+        super().__init__()
+        self.functions = functions
+        self.constants = pytree.tree_map_only(torch.Tensor, lambda _: ..., examples())
+
+    def forward(self, tensors):
+        results = {}
+        for name, function in self.functions.items():
+            given = iter(tensors[name])
+            args = [next(given) if arg is ... else arg for arg in self.constants[name]]
+            result = function(*args)
+            results[name] = args[0].clone() if result is None else result
+        return results
+
+
+def tensors_of(arguments):
+    return {name: [a for a in args if torch.is_tensor(a)] for name, args in arguments.items()}
+
+
+def export_with_free_batch_and_length(functions):
+    free = {3: torch.export.Dim("batch", min=2), 5: torch.export.Dim("length", min=2)}
+    tensors = tensors_of(examples())
+    shapes = pytree.tree_map(lambda t: [free.get(size) for size in t.shape], tensors)
+    return torch.export.export(Calls(functions), (tensors,), dynamic_shapes=(shapes,))
+
+
+def assert_gives_the_ops_results_at_other_sizes(program):
+    tensors = tensors_of(examples(2, 7))
+    direct = Calls({name: getattr(ops, name) for name in tensors})
+    results = [run(pytree.tree_map(torch.clone, tensors)) for run in (program.module(), direct)]
+    torch.testing.assert_close(*pytree.tree_map(torch.Tensor.float, results), rtol=0, atol=0)
+
+
+def test_every_op_has_an_example():
+    assert {name for name in ops.__all__ if f"{name}_unfit" in ops.__all__} == set(examples())
+
+
+@each_op
+def test_opcheck(name):
+    args = examples()[name]
+    checks = ["test_faketensor"]
+    # The schema check compares inputs with allclose, which has no FP8 kernel.
+    if not any(torch.is_tensor(arg) and arg.dtype == FP8 for arg in args):
+        checks.append("test_schema")
+    outcome = torch.library.opcheck(getattr(ops, name).overload, args, test_utils=checks)
+    assert outcome == dict.fromkeys(checks, "SUCCESS")
+
+
+@pytest.fixture(scope="module")
+def program():
+    return export_with_free_batch_and_length({name: getattr(ops, name) for name in examples()})
+
+
+def symbolic_arguments(program, name):
+    (node,) = program.graph.find_nodes(op="call_function", target=getattr(ops, name).overload)
+    return torch.fx.map_arg(node.args, lambda operand: operand.meta["val"])
+
+
+@each_op
+def test_preconditions_and_launchers_add_no_guard(program, name):
+    pytest.importorskip("triton")
+    from fxsurgery.kernels.launch import traceable
+
+    args = symbolic_arguments(program, name)
+    guards = args[0].fake_mode.shape_env.guards
+    before = len(guards)
+    assert getattr(ops, f"{name}_unfit")(*args) is None
+    with traceable():
+        trace = make_fx(Calls({name: getattr(ops, name).kernel}), tracing_mode="symbolic")
+        assert "triton_kernel_wrapper" in trace(tensors_of({name: args})).code
+    assert [str(guard.expr) for guard in guards[before:]] == []
+
+
+def test_a_saved_program_runs_at_other_sizes(program, tmp_path):
+    torch.export.save(program, tmp_path / "ops.pt2")
+    assert_gives_the_ops_results_at_other_sizes(torch.export.load(tmp_path / "ops.pt2"))
+
+
+def test_references_trace_with_symbolic_sizes():
+    references = {name: getattr(ops, name).reference for name in examples()}
+    assert_gives_the_ops_results_at_other_sizes(export_with_free_batch_and_length(references))
+
+
+def test_writing_ops_functionalise():
+    def fused(packed, scale):
+        result = packed.new_empty(3, 5, 128, dtype=FP8)
+        ops.silu_and_mul_quant(result, packed, scale)
+        return result.float()
+
+    args = examples()["silu_and_mul_quant"][1:]
+    assert torch.equal(
+        torch.compile(fused, backend="aot_eager", fullgraph=True)(*args), fused(*args)
+    )
+
+
+def test_importing_the_ops_leaves_triton_alone():
+    # PyTorch may import Triton itself, so look for the modules of ours that would.
+    code = "import sys, fxsurgery.ops; print([m for m in sys.modules if 'fxsurgery.kernels.' in m])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
