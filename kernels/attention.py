@@ -15,6 +15,9 @@ keys are split among programs whose partial sums ``combine_splits`` adds up.
 With TMA, keys and values are tensor descriptors; otherwise they are pointers with any strides.
 """
 
+# Triton gives annotations a meaning of its own, so kernels leave their tensors unannotated.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,9 @@ Rows (one head of one token) are taken in the order of the output's memory, so t
 token are neighbours in Hugging Face's layout and share their cos and sin in the cache.
 """
 
+# Triton gives annotations a meaning of its own, so kernels leave their tensors unannotated.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

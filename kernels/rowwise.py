@@ -9,6 +9,9 @@ takes a tile of ROWS x BLOCK, which spans whole rows when a norm or a per-token 
 A scale that covers more than a tile takes two launches: the first only gathers the maximum.
 """
 
+# Triton gives annotations a meaning of its own, so kernels leave their tensors unannotated.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice

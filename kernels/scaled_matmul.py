@@ -4,6 +4,9 @@ On Hopper, aligned FP8 products with a bfloat16 result go to ``torch._scaled_mm`
 kernel takes everything that it would refuse: int8, other results, any size and any strides.
 """
 
+# Triton gives annotations a meaning of its own, so kernels leave their tensors unannotated.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import math
 
 import torch
