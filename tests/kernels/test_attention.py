@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -172,6 +174,22 @@ def test_every_tile(each_path, work, size, dtype):
     with sdpa_kernel(SDPBackend.MATH):
         baseline = F.scaled_dot_product_attention(*args[:4], is_causal=args[4], enable_gqa=True)
     assert_as_accurate(run(ops.attention, *args), baseline, ops.attention.reference(*widened(args)))
+
+
+@gpu_only
+@pytest.mark.parametrize("seed", range(48))
+def test_random_mixtures_of_options(seed):
+    # Each mixture is compiled apart, so each is a new chance for the compiler to go wrong.
+    pick = random.Random(seed).choice
+    dtype, size = pick(DTYPES), pick([8, 32, 64, 64, 80, 96, 128, 128, 192, 256])
+    queries, keys = pick([1, 9, 50, 128, 333]), pick([40, 128, 257, 640, 1001])
+    operands = qkv(
+        queries, keys, size, batch=2, heads=6, key_heads=pick([1, 2, 6]),
+        value_size=pick([size, size, 48]), dtype=dtype,
+    )  # fmt: skip
+    noise = normal(*pick([(queries, keys), (2, 1, 1, keys), (2, 6, queries, keys)]), dtype=dtype)
+    mask = pick([None, None, noise, noise.float(), noise > -1, distances(queries, keys) > -300])
+    check(*operands, mask, pick([False, True]), pick([None, None, 0.05, -0.05]))
 
 
 @gpu_only
