@@ -1,0 +1,128 @@
+"""How far one tensor lies from another."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Beyond this a value is a mask's stand-in for infinity, and would drown every error.
+HUGE = 1e30
+DECADES = (-16, 4)
+BINS = 60
+_HISTOGRAM_SAMPLE = 1 << 18
+
+
+@dataclass(frozen=True)
+class Distance:
+    """``l2`` is relative to the truth's norm; ``worst`` is the largest absolute difference."""
+
+    l2: float = 0.0
+    worst: float = 0.0
+
+    def __or__(self, other: Distance) -> Distance:
+        return Distance(max(self.l2, other.l2), max(self.worst, other.worst))
+
+
+def decibels(relative_l2: float) -> float:
+    """A relative L2 error as a signal-to-noise ratio."""
+    return -20 * math.log10(relative_l2) if relative_l2 else math.inf
+
+
+def as_real(value: Any) -> Tensor:
+    """Any tensor or number as float64."""
+    if not isinstance(value, Tensor):
+        return torch.tensor(math.nan if value is None else value, dtype=torch.float64)
+    return (torch.view_as_real(value.resolve_conj()) if value.is_complex() else value).double()
+
+
+def largest(x: Tensor) -> float:
+    return torch.linalg.vector_norm(x, math.inf).item() if x.numel() else 0.0
+
+
+def kinds(x: Tensor) -> Tensor:
+    """0 for an ordinary number, and a code of its own for NaN, each infinity and each huge sign."""
+    size = (x.abs() >= HUGE).to(torch.int8) + x.isinf()
+    return torch.where(x < 0, -size, size).masked_fill(x.isnan(), 3)
+
+
+class Truth:
+    """A float64 result, against which others are measured where both hold ordinary numbers."""
+
+    def __init__(self, value: Any) -> None:
+        self.values = ordinary = as_real(value)
+        self.peak = largest(ordinary)
+        self.all_ordinary = self.peak < HUGE
+        if not self.all_ordinary:
+            ordinary = ordinary[ordinary.abs() < HUGE]
+            self.peak = largest(ordinary)
+        self.count = ordinary.numel()
+        self.norm = torch.linalg.vector_norm(ordinary).item()
+
+    def differences(self, value: Any) -> Tensor:
+        other = as_real(value)
+        differences = other - self.values
+        if self.all_ordinary and largest(other) < HUGE:
+            return differences
+        return differences.where((other.abs() < HUGE) & (self.values.abs() < HUGE), 0.0)
+
+    def distance(self, value: Any) -> Distance:
+        differences = self.differences(value)
+        norm = torch.linalg.vector_norm(differences).item()
+        return Distance(norm / self.norm if self.norm else norm, largest(differences))
+
+    def misplaced(self, value: Any, accepted: Any = None, *, lenient: bool = False) -> str:
+        """Where ``value`` has or lacks NaN or infinity, unlike both the truth and ``accepted``.
+
+        With ``lenient``, anything goes where either of those is not finite.
+        """
+        other = as_real(value)
+        if self.all_ordinary and largest(other) < HUGE:
+            return ""
+        usual = self.values if accepted is None else as_real(accepted)
+        found = kinds(other)
+        wrong = (found != kinds(self.values)) & (found != kinds(usual))
+        if lenient:
+            wrong &= self.values.isfinite() & usual.isfinite()
+        count = int(wrong.sum())
+        if not count:
+            return ""
+        first = int(wrong.flatten().to(torch.uint8).argmax())
+        got, wanted = (x.flatten()[first].item() for x in (other, usual))
+        return (
+            f"{got:.4g} in place of {wanted:.4g} at {_index(first, other)} "
+            f"({count} of {other.numel()} values)"
+        )
+
+    def worst_place(self, value: Any) -> str:
+        flat = int(self.differences(value).abs().flatten().argmax())
+        got, wanted = (x.flatten()[flat].item() for x in (as_real(value), self.values))
+        return f"{got:.6g} in place of {wanted:.6g} at {_index(flat, self.values)}"
+
+    def histogram(self, value: Any) -> tuple[int, ...]:
+        """Counts of errors relative to the truth's RMS, in ``BINS`` steps over ``DECADES``."""
+        stride = (self.values.numel() // _HISTOGRAM_SAMPLE) | 1
+        errors = self.differences(value).flatten()[::stride].abs()
+        rms = self.norm / math.sqrt(self.count) if self.norm else 1.0
+        decades = (errors / rms).log10().clamp(*DECADES).float().cpu()
+        return tuple(map(int, decades.histc(BINS, *DECADES).tolist()))
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Equal element for element, NaN included."""
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        return bool(a == b) or (a != a and b != b)
+    if a.dtype.itemsize == 1:
+        a, b = a.float(), b.float()
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _index(flat: int, like: Tensor) -> list[int]:
+    index = []
+    for size in reversed(like.shape):
+        flat, position = divmod(flat, size)
+        index.append(position)
+    return index[::-1]

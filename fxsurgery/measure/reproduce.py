@@ -1,0 +1,200 @@
+"""Write a failure as a script that needs neither the model nor the surgery."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fxsurgery.errors import SurgeryError
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.interpreter import retargeted
+from fxsurgery.ir.shims import OpOverload
+from fxsurgery.measure import probes, running
+from fxsurgery.measure.checking import Visitor
+from fxsurgery.measure.compare import HUGE, Distance
+from fxsurgery.measure.float64 import Float64
+from fxsurgery.measure.judge import Trial
+from fxsurgery.measure.sides import Side, Sides
+from fxsurgery.measure.whole import whole_site
+
+if TYPE_CHECKING:
+    from fxsurgery.measure.verdict import Origin, Verdict
+
+_SCRIPT = """\
+#!/usr/bin/env python
+# Shows one failure that fxsurgery found. It raises for as long as the fault is there.
+{about}
+
+from pathlib import Path
+
+{imports}
+
+DATA = torch.load(Path(__file__).with_name({data!r}), map_location={device!r})
+
+
+{functions}
+
+def run(function):
+    torch.manual_seed(0)
+    return function(*DATA[function.__name__])[{output}]
+
+
+def numbers(value):
+    value = torch.as_tensor(value)
+    return (torch.view_as_real(value) if value.is_complex() else value).double()
+
+
+with torch.no_grad():
+    expected = run({expected})
+    given = [x for x in DATA[{actual!r}] if isinstance(x, torch.Tensor)]
+    saved = [numbers(x).clone() for x in given]
+    actual, usual = run({actual}), run({usual})
+for now, was in zip(given, saved):
+    assert numbers(now).allclose(was, 0, 0, equal_nan=True), "an input was overwritten"
+assert actual.shape == usual.shape, f"the shape is {{actual.shape}}, not {{usual.shape}}"
+assert actual.dtype == usual.dtype, f"the dtype is {{actual.dtype}}, not {{usual.dtype}}"
+
+actual, expected, usual = numbers(actual), numbers(expected), numbers(usual)
+ordinary = (actual.abs() < {huge}) & (expected.abs() < {huge})
+misplaced = ~ordinary & ~actual.isclose(expected, 0.01, equal_nan=True)
+misplaced &= ~actual.isclose(usual, 0.01, equal_nan=True){lenient}
+assert not misplaced.any(), f"NaN or infinity is misplaced at {{misplaced.nonzero()[0].tolist()}}"
+
+errors = (actual - expected).where(ordinary, 0.0)
+relative = (errors.norm() / expected[ordinary].norm().clamp(min=1e-300)).item()
+print(f"relative L2 error {{relative:.2e}}, largest {{errors.abs().max():.2e}}")
+assert relative <= {limit.l2:.6e}, "the relative error is over {limit.l2:.1e}"
+assert errors.abs().max() <= {limit.worst:.6e}, "the largest error is over {limit.worst:.1e}"
+"""
+
+
+def write_script(verdict: Verdict, path: Path) -> Path:
+    origin = verdict._origin
+    if origin is None or origin.fault is None:
+        raise SurgeryError(f"Only a failed comparison of two sides has a script, not {verdict}")
+    if path.suffix != ".py" or not path.parent.is_dir():
+        raise SurgeryError(f"Cannot write {path}: name a .py file in a folder that exists.")
+    fault, device = origin.fault, origin.device
+    with running.measuring_on(device):
+        sides, values = _failing_values(verdict, origin)
+        if fault.question == "function":
+            usual = expected = "old_in_float64"
+            actual, parts = "new_in_float64", {expected: sides.old, "new_in_float64": sides.meant}
+        else:
+            expected = "old" if fault.limit == Distance() else "old_in_float64"
+            usual, actual, parts = "old", "new", {"old": sides.old, expected: sides.old}
+            parts["new"] = sides.new
+        code = _Code(device)
+        for name, side in parts.items():
+            code.add_side(name, side, values)
+
+    data = path.with_name(f"{path.stem}.data.pt")
+    lenient = origin.probe is not None or fault.question == "function"
+    text = _SCRIPT.format(
+        about="\n".join(f"# {line}" for line in ["", *repr(verdict).splitlines()]),
+        imports="\n".join(sorted(code.imports, key=lambda line: (line[0] != "i", line))),
+        data=data.name,
+        device=device.type,
+        functions="\n\n".join(code.functions),
+        output=fault.output,
+        expected=expected,
+        actual=actual,
+        usual=usual,
+        huge=HUGE,
+        lenient=" & expected.isfinite() & usual.isfinite()" if lenient else "",
+        limit=fault.limit or Distance(torch.inf, torch.inf),
+    )
+    try:
+        torch.save(code.data, data)
+        path.write_text(text, encoding="utf-8")
+    except (OSError, RuntimeError) as error:
+        raise SurgeryError(f"Cannot write {path} ({error}). Choose another folder.") from error
+    return path
+
+
+def _failing_values(verdict: Verdict, origin: Origin) -> tuple[Sides, list[Any]]:
+    step, device = origin.step, origin.device
+    site = verdict.site or whole_site(step)
+    assert site is not None
+    seen: list[tuple[Sides, list[Any]]] = []
+
+    def visit(_: Any, sides: Sides, values: list[Any], taken: bool) -> None:
+        if origin.probe:
+            values = probes.probed(origin.probe, values, origin.free)
+        # The body of a loop is visited more than once.
+        if not seen or Trial(sides, values, device, origin.probe).judge().fault:
+            seen.append((sides, values))
+
+    with running.same_random_state(device):
+        arguments = running.arguments_for(step.before, origin.inputs, device)
+        Visitor(step, [site], device, visit).run(step.before.graph_module, arguments)
+    return seen[-1]
+
+
+class _Code:
+    """Graphs as Python functions, with what they import and the tensors that they read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.functions: list[str] = []
+        self.imports = {"import torch", "from math import inf"}
+        self.data: dict[str, Any] = {}
+
+    def add_side(self, name: str, side: Side, values: list[Any]) -> None:
+        given = list(running.on_device(side.arguments(values), self._device))
+        self.data[name] = [x.detach() if isinstance(x, Tensor) else x for x in given]
+        graph_module = side.graph_module
+        if name.endswith("float64"):
+            wide = Float64(self._device)
+            graph_module = make_fx(lambda *args: wide.run(side.graph_module, args))(*given)
+            graph_module.graph.eliminate_dead_code()
+        self._add_graph(name, graph_module)
+
+    def _add_graph(self, name: str, source: GraphModule) -> None:
+        graph_module = graphs.copy_graph_module(source)
+        graph, attributes = graph_module.graph, {}
+        for node in list(graph.nodes):
+            if nodes.is_metadata_check(node):
+                graph.erase_node(node)
+            elif node.op == "get_attr":
+                key, held = f"{name}_{node.name}", graphs.attribute(node)
+                if isinstance(held, GraphModule):
+                    self._add_graph(key, held)
+                else:
+                    self.data[key] = held
+                attributes[node.name] = key if key not in self.data else f"DATA[{key!r}]"
+            elif node.op == "call_function":
+                node.target, node.args, node.kwargs = retargeted(
+                    nodes.unwrap(node.target), node.args, node.kwargs, self._device
+                )
+                self._import_operator(nodes.operator_of(node))
+        python = graph.python_code("self")
+        text = re.sub(r"def forward\(self,? ?", f"def {name}(", python.src.strip(), count=1)
+        text = re.sub(r";  \w+( = \w+)* = None$", "", text, flags=re.MULTILINE)
+        for variable, value in attributes.items():
+            text = re.sub(rf"^    {variable} = .*$", f"    {variable} = {value}", text, flags=re.M)
+        self.functions.append(text + "\n")
+        for alias, value in python.globals.items():
+            if alias != "torch" and re.search(rf"(?<![\w.]){alias}\b(?!=)", text):
+                self.imports.add(_import_of(alias, value))
+
+    def _import_operator(self, op: Any) -> None:
+        if isinstance(op, OpOverload) and op.namespace == "fxsurgery":
+            self.imports.add("import fxsurgery.ops")
+        elif isinstance(op, OpOverload) and op.namespace not in ("aten", "prims"):
+            self.imports.add(f"# Import here the module that defines torch.ops.{op}.")
+
+
+def _import_of(alias: str, value: Any) -> str:
+    if isinstance(value, float):
+        return f"from math import {alias}"
+    if isinstance(value, type(re)):
+        return f"import {value.__name__} as {alias}"
+    renamed = "" if value.__name__ == alias else f" as {alias}"
+    return f"from {value.__module__} import {value.__name__}{renamed}"

@@ -1,0 +1,150 @@
+"""Time whole programs in turn, so that drifting clocks affect all alike."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsurgery.errors import SurgeryError, first_line
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.calling import Inputs
+from fxsurgery.ir.interpreter import retargeted
+from fxsurgery.ir.program import Program
+from fxsurgery.measure import running
+from fxsurgery.measure.running import Device
+from fxsurgery.progress import progress
+
+_WARM_UPS = 2
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 31
+_MS_PER_PROGRAM = 500.0
+_SMALLEST_CHANGE = 1.02
+
+
+@dataclass(frozen=True, repr=False)
+class Timing:
+    """Milliseconds for one call: each round's, their median, and the quartiles around it."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def low(self) -> float:
+        return statistics.quantiles(self.samples, method="inclusive")[0]
+
+    @property
+    def high(self) -> float:
+        return statistics.quantiles(self.samples, method="inclusive")[2]
+
+    @property
+    def spread(self) -> float:
+        return self.high - self.low
+
+    def slower_than(self, other: Timing) -> bool:
+        """By more than 2%, and by more than the spread of the two."""
+        return self.low > other.high and self.median > _SMALLEST_CHANGE * other.median
+
+    def faster_than(self, other: Timing) -> bool:
+        return other.slower_than(self)
+
+    def __repr__(self) -> str:
+        return f"{self.median:.4g} ms ± {self.spread / 2:.2g}"
+
+
+def time_programs(
+    programs: Sequence[Program], *, device: Device = None, inputs: Any = None
+) -> list[Timing]:
+    """Time programs that take the same inputs, as ``module()`` runs them: host time included."""
+    chosen = running.choose_device(programs[0], device)
+    call = one_input_set(programs[0], inputs)
+    with running.measuring_on(chosen):
+        placed: dict[int, Tensor] = {}
+        calls = [
+            as_call(program, arguments(program, call, chosen, placed), chosen)
+            for program in programs
+        ]
+        return time_calls(calls, chosen)
+
+
+def one_input_set(program: Program, inputs: Any) -> Inputs:
+    first, *others = running.input_sets(program, inputs)
+    if others:
+        raise SurgeryError("Timing takes one set of inputs. Pass a tuple, not a list of several.")
+    return first
+
+
+def arguments(
+    program: Program, inputs: Inputs, device: torch.device, placed: dict[int, Tensor]
+) -> list[Any]:
+    """Everything on the device. Programs share their weights there through ``placed``."""
+    for weight in program.weights.values():
+        if isinstance(weight, Tensor) and id(weight) not in placed:
+            placed[id(weight)] = weight.detach().to(device)
+    given = running.arguments_for(program, inputs, device)
+    return [placed.get(id(value), value) for value in given]
+
+
+def as_call(program: Program, given: Sequence[Any], device: torch.device) -> Callable[[], Any]:
+    """The program as generated Python, without an interpreter's cost for each node."""
+    graph_module = graphs.copy_graph_module(program.graph_module, lazy=False)
+    for _, nested in graphs.nested_graphs(graph_module):
+        for node in list(nested.graph.nodes):
+            if nodes.is_metadata_check(node):
+                nested.graph.erase_node(node)
+            elif device != program.device:
+                node.target, node.args, node.kwargs = retargeted(
+                    node.target, node.args, node.kwargs, device
+                )
+        nested.recompile()
+    return functools.partial(graph_module.forward, *given)
+
+
+def time_calls(calls: Sequence[Callable[[], Any]], device: torch.device) -> list[Timing]:
+    with progress("warm up", len(calls)) as advance:
+        slowest = 0.0
+        for call in calls:
+            slowest = max(slowest, _warmed_up(call, device))
+            advance()
+    rounds = max(_FEWEST_ROUNDS, min(_MOST_ROUNDS, int(_MS_PER_PROGRAM / (slowest + 1e-6))))
+    samples: list[list[float]] = [[] for _ in calls]
+    with progress("time", rounds) as advance:
+        for start in range(rounds):
+            for offset in range(len(calls)):
+                index = (start + offset) % len(calls)
+                samples[index].append(_milliseconds(calls[index], device))
+            advance()
+    return [Timing(tuple(each)) for each in samples]
+
+
+def _warmed_up(call: Callable[[], Any], device: torch.device) -> float:
+    try:
+        return min(_milliseconds(call, device) for _ in range(_WARM_UPS))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise SurgeryError(
+            f"A program does not run on {device} ({first_line(error)}). verify() says where."
+        ) from error
+
+
+def _milliseconds(call: Callable[[], Any], device: torch.device) -> float:
+    if device.type != "cuda":
+        started = time.perf_counter()
+        call()
+        return 1000 * (time.perf_counter() - started)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
