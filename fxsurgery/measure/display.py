@@ -4,22 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from html import escape
-from typing import NamedTuple
 
+from fxsurgery.ir.table import Table
 from fxsurgery.measure.charts import ALARM, Chart
 
-_MOST_ROWS = 24
 
-
-class Table(NamedTuple):
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-
-    @property
-    def shown(self) -> list[Sequence[str]]:
-        hidden = len(self.rows) - _MOST_ROWS
-        rest = [[f"and {hidden} more", *[""] * (len(self.header) - 1)]] if hidden > 0 else []
-        return [*self.rows[:_MOST_ROWS], *rest]
+def table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    """A column of names, then columns of figures."""
+    return Table(title, columns, rows, numeric=columns[1:])
 
 
 def figure(value: float | None, form: str = ".1e") -> str:
@@ -29,14 +21,8 @@ def figure(value: float | None, form: str = ".1e") -> str:
 def as_text(
     summary: str, findings: Sequence[str], tables: Sequence[Table], remarks: Sequence[str]
 ) -> str:
-    parts = [[summary, *findings], *(_aligned(table) for table in tables if table.rows), remarks]
+    parts = [[summary, *findings], *([repr(each)] for each in tables if each.rows), remarks]
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
-
-
-def _aligned(table: Table) -> list[str]:
-    rows = [table.header, *table.shown]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
 
 
 def as_html(
@@ -54,21 +40,8 @@ def as_html(
         f'<p style="{colour}"><b>{escape(summary)}</b></p>',
         *(f'<pre style="{block}">{escape(finding)}</pre>' for finding in findings),
         *(chart.svg for chart in charts),
-        *(_table(table) for table in tables if table.rows),
+        *(each._repr_html_() for each in tables if each.rows),
         *(f'<div style="opacity:.75">{escape(remark)}</div>' for remark in remarks),
     ]
     # The classes keep MathJax from reading a dollar sign in a name as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
-
-
-def _table(table: Table) -> str:
-    def row(cells: Sequence[str], tag: str) -> str:
-        return "".join(
-            f'<{tag} style="padding:.2em .6em;text-align:{"right" if index else "left"}">'
-            f"{escape(cell)}</{tag}>"
-            for index, cell in enumerate(cells)
-        )
-
-    body = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in table.shown)
-    head = f"<thead><tr>{row(table.header, 'th')}</tr></thead>"
-    return f'<table style="margin:.6em 0">{head}<tbody>{body}</tbody></table>'

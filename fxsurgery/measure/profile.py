@@ -12,9 +12,10 @@ from torch import Tensor
 
 from fxsurgery.ir import nodes
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.table import Table
 from fxsurgery.measure import charts, display, node_times, running, timing
 from fxsurgery.measure.charts import Chart
-from fxsurgery.measure.display import Table, figure
+from fxsurgery.measure.display import figure, table
 from fxsurgery.measure.running import Device
 from fxsurgery.measure.timing import Timing
 from fxsurgery.progress import progress
@@ -130,8 +131,9 @@ class Profile:
             for path in [nodes.module_path(last.program.nodes[name])]
         )
         shares = [
-            Table(
-                (f"now, by {kind}", "time", "share"),
+            table(
+                f"The current program, by {kind}",
+                (kind, "time", "share"),
                 [
                     [k, f"{ms:.3g} ms", f"{ms / total:.0%}"]
                     for k, ms in list(times.items())[:_SHOWN]
@@ -140,7 +142,7 @@ class Profile:
             for kind, times in (("operator", last.operator_ms), ("module", modules))
         ]
         header = ("step", "one call", "change", "in nodes", "peak memory", "kernels")
-        return [Table(header, steps), *shares]
+        return [table("Steps", header, steps), *shares]
 
     def _remarks(self) -> list[str]:
         names = (nodes.op_name(node) for node in self.programs[-1].program.names)

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from fxsurgery.errors import SurgeryError, suggestion
+from fxsurgery.ir.table import Table
 from fxsurgery.measure import charts, display
 from fxsurgery.measure.charts import Chart
-from fxsurgery.measure.display import Table, figure
+from fxsurgery.measure.display import figure, table
 from fxsurgery.measure.nonfinite import NonFinite
 from fxsurgery.measure.outputs import OutputComparison
 from fxsurgery.measure.verdict import Verdict
@@ -137,8 +138,8 @@ class Report:
             for output in self.outputs
         ]
         by_step = ("step", "passed", "float64 difference", "worst error", "before the step")
-        by_output = ("end to end", "max", "rel. L2", "noise floor", "cosine", "SQNR", "top-1", "KL")
-        return [Table(by_step, steps), Table(by_output, outputs)]
+        by_output = ("output", "max", "rel. L2", "noise floor", "cosine", "SQNR", "top-1", "KL")
+        return [table("Sites", by_step, steps), table("End to end", by_output, outputs)]
 
     def __repr__(self) -> str:
         return display.as_text(self.summary, self._findings(), self._tables(), self._remarks())
