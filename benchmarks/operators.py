@@ -1,6 +1,6 @@
 """Check each kernel's result, then time it in turn with its peers. Needs a CUDA device.
 
-    python -m benchmarks.kernels [WORD ...]
+    python -m benchmarks.operators [WORD ...]
 
 Words select the workloads whose names contain one. ExecuTorch's Triton SDPA is timed if it is
 installed. The exit status is 1 if a result is wrong; a missed speed target is marked in its table.
