@@ -39,6 +39,7 @@ _ORDERLESS_AXES = frozenset({"mean", "sum", "amax", "amin", "var", "std", "var_m
 # What these say is already in the result's metadata, which is compared separately.
 _SAID_BY_RESULT = frozenset(
     {"device", "layout", "pin_memory", "memory_format", "non_blocking", "half_to_float"}
+    | {"cudnn_enable", "cudnn_enabled"}
 )
 _FAR_END = 2**63 - 1
 

@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
 from fxsurgery.errors import CaptureError, SurgeryWarning, first_line
-from fxsurgery.ir import edge, functional, graphs, pt2
+from fxsurgery.ir import edge, functional, graphs, lifting, pt2
 from fxsurgery.ir.calling import Calling, Inputs, as_inputs
 from fxsurgery.ir.dialect import ATEN
 from fxsurgery.ir.program import Program
@@ -48,6 +48,11 @@ def capture(
             f"Cannot capture {model!r:.80}. Pass an nn.Module instance, a function, a "
             "GraphModule, an ExportedProgram, an EdgeProgramManager or the path of a .pt2 file."
         )
+    if lifting.is_flat(model):
+        lifted = None if dynamic_shapes is not None else lifting.lift(model)
+        if lifted is not None:
+            return _with_examples(lifted, inputs)
+        inputs = inputs or (lifting.example_inputs(model), {})
     return _export(model, inputs or ((), {}), dynamic_shapes)
 
 
@@ -158,7 +163,12 @@ def _export(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> P
         module, fixed["use_cache"] = _without_cache(module), False
 
     with progress(f"Capturing {name}", sum(1 for _ in module.modules())) as advance:
-        hook = nn.modules.module.register_module_forward_hook(lambda *_: _ignore(advance()))
+
+        def module_done(*_: Any) -> None:
+            if not torch.compiler.is_dynamo_compiling():  # As it is in the branches of cond.
+                advance()
+
+        hook = nn.modules.module.register_module_forward_hook(module_done)
         try:
             args, kwargs = _separate_copies(inputs)
             exported = torch.export.export(
@@ -172,10 +182,6 @@ def _export(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> P
     parameters = tuple(key for key, p in signature.parameters.items() if p.kind in _POSITIONAL)
     calling = dataclasses.replace(program.calling, parameters=parameters, fixed=fixed)
     return dataclasses.replace(program, calling=calling)
-
-
-def _ignore(_: object) -> None:
-    """A forward hook's result would replace the module's output."""
 
 
 def _as_module(function: Callable[..., Any]) -> nn.Module:

@@ -60,13 +60,15 @@ def dialect(config: Any = None) -> Dialect:
 
 def _convert(graph_module: GraphModule, *, skip_dim_order: bool) -> GraphModule:
     """The operator-by-operator part of ``to_edge``, which needs no whole program."""
-    passes = importlib.import_module("executorch.exir.passes")
+    from executorch.exir import passes
+    from executorch.exir.passes import remove_mixed_type_operators, replace_aten_with_edge_pass
+
     steps = [
         passes.ReplaceBrokenOpsWithFunctionalOpsPass(),
         passes.ScalarToTensorPass(),
         passes.SymToTensorPass(),
-        passes.RemoveMixedTypeOperators(),
-        passes.OpReplacePass(),
+        remove_mixed_type_operators.RemoveMixedTypeOperators(),
+        replace_aten_with_edge_pass.OpReplacePass(),
         *([] if skip_dim_order else [passes.MemoryFormatOpsPass()]),
     ]
     for node in graph_module.graph.find_nodes(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from fxsurgery.ir import shims
 from fxsurgery.ir.shims import SYMBOLIC, HigherOrderOperator, OpOverload, expression
 
 _FUNCTIONALISING = ("auto_functionalized", "auto_functionalized_v2")
@@ -70,9 +71,7 @@ def op_name(node: Node) -> str:
 
 @functools.cache
 def _defaults(op: OpOverload) -> dict[str, Any]:
-    return {
-        a.name: a.default_value if a.has_default_value() else None for a in op._schema.arguments
-    }
+    return {argument.name: shims.default_of(argument) for argument in op._schema.arguments}
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -163,6 +162,12 @@ def source_line(node: Node) -> SourceLine | None:
     ]
     own = [frame for frame in frames if not frame.file.startswith(torch.__path__[0] + "/")]
     return (own or frames)[-1] if frames else None
+
+
+def is_aten(node: Node) -> bool:
+    """Whether the node calls one of PyTorch's own operators, or picks from a call's results."""
+    op = operator_of(node)
+    return op is operator.getitem or getattr(op, "namespace", "") in ("aten", "dim_order_ops")
 
 
 def is_metadata_check(node: Node) -> bool:

@@ -75,6 +75,9 @@ def load(path: str | os.PathLike[str]) -> ExportedProgram:
 def _graph_text(path: str | os.PathLike[str]) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
+            # The end of a truncated archive can look like the whole of one stored inside it.
+            if any(member.header_offset for member in archive.infolist()[:1]):
+                raise zipfile.BadZipFile
             models = [name for name in archive.namelist() if re.search(r"models/.*\.json$", name)]
             if not models:
                 raise CaptureError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -32,6 +32,17 @@ __all__ = [
 ]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool"
+_ENUMS: dict[str, dict[int, Any]] = {
+    "ScalarType": {
+        **{code: getattr(torch, name) for code, name in enumerate(_DTYPES.split())},
+        15: torch.bfloat16,
+        23: torch.float8_e5m2,
+        24: torch.float8_e4m3fn,
+    },
+    "Layout": {0: torch.strided},
+    "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
+}
 
 
 def lazy_graph_module(root: torch.nn.Module | dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
@@ -45,12 +56,38 @@ def reserve_names(graph: fx.Graph, like: fx.Graph) -> None:
     graph._graph_namespace._base_count.update(like._graph_namespace._base_count)
 
 
+def default_of(argument: Any) -> Any:
+    """A schema argument's default as Python would pass it; schemas give enums as integers."""
+    if not argument.has_default_value():
+        return None
+    value, kind = argument.default_value, str(argument.real_type)
+    for name, members in _ENUMS.items():
+        if name in kind and type(value) is int:
+            return members.get(value, value)
+    return value
+
+
 def expression(size: Any) -> Any:
     """A size as a hashable value that compares without adding a guard."""
     if not isinstance(size, SYMBOLIC):
         return size
     expr = size.node.expr
     return int(expr) if expr.is_Integer else expr
+
+
+def bounds(value: Any, mode: FakeTensorMode, limits: Mapping[Any, tuple[Any, Any]]) -> Any:
+    """The least and the greatest that an integer expression of sizes and ``limits`` can be."""
+    import sympy
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+    ranges = {} if mode.shape_env is None else dict(mode.shape_env.var_to_range)
+    # Tracing assumes sizes of two or more, but a program may be called with fewer.
+    ranges = {
+        s: ValueRanges(min(r.lower, 0), r.upper) if r.lower == 2 else r for s, r in ranges.items()
+    }
+    ranges.update({symbol: ValueRanges(*limit) for symbol, limit in limits.items()})
+    found = bound_sympy(sympy.sympify(value), ranges)
+    return found.lower, found.upper
 
 
 def example_size(size: Any) -> Any:
@@ -90,8 +127,9 @@ def assumptions(mode: FakeTensorMode) -> list[str]:
     return [str(guard.expr) for guard in (*env.guards, *deferred)]
 
 
-def made_data_dependent_size(mode: FakeTensorMode) -> bool:
-    return mode.shape_env is not None and bool(mode.shape_env.pending_fresh_unbacked_symbols)
+def symbol_count(mode: FakeTensorMode) -> int:
+    """Grows when an operator such as ``nonzero`` makes a size that depends on data."""
+    return 0 if mode.shape_env is None else len(mode.shape_env.var_to_range)
 
 
 @contextmanager
@@ -152,10 +190,12 @@ def trace(
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    if functionalize:
-        function = dispatch_functionalize(function, FunctionalTensorMode())
+    def call(*inputs: Any) -> Any:
+        return function(*inputs)  # make_fx would miscount a bound method's parameters.
+
+    traced = dispatch_functionalize(call, FunctionalTensorMode()) if functionalize else call
     with outside_any_trace(), quietly(), mode, torch._dispatch.python.enable_python_dispatcher():
-        return make_fx(function, decompositions, pre_dispatch=not functionalize)(*values)
+        return make_fx(traced, decompositions, pre_dispatch=not functionalize)(*values)
 
 
 @functools.cache

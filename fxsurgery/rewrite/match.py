@@ -36,10 +36,12 @@ class Match:
     _fragment: Fragment | None
     _operands: tuple[Node, ...]
     _results: tuple[Any, ...]
+    _share: bool = False
 
     def __repr__(self) -> str:
         inside = f" in {self.module}" if self.module else ""
-        return f"<{self.rule.name} at {self.root.name}{inside}: {len(self.nodes)} nodes>"
+        size = counted(len(self.nodes), "node", "nodes")
+        return f"<{self.rule.name} at {self.root.name}{inside}: {size}>"
 
     @property
     def graph(self) -> str:

@@ -92,7 +92,9 @@ class SketchMatcher:
             yield state, found
             return
         edge = self.sketch.outputs[remaining[0]]
-        candidates = [node for node in self._near(edge, state) if node not in found.values()]
+        taken = {node for term, node in state.matched.items() if term is not edge.target}
+        taken = {*found.values(), *(taken if not edge.depth else ())}
+        candidates = [node for node in self._near(edge, state) if node not in taken]
         if not candidates:
             expected = f"a node for result {remaining[0] + 1} of the pattern"
             self._missed(found[self.anchor], expected, "none", state)

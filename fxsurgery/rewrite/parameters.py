@@ -37,7 +37,7 @@ class Kind(NamedTuple):
 
 
 _KINDS = (
-    *(Kind((_SIZE,) * rank, torch.float32) for rank in (1, 2, 3, 4, 0)),
+    *(Kind((_SIZE,) * rank, torch.float32) for rank in (2, 1, 3, 4, 0)),
     Kind((_SIZE,), torch.bool),
     Kind((_SIZE,), torch.int64),
     Kind((_SIZE, _SIZE), torch.int64),
@@ -76,10 +76,8 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def materialise(value: Any, device: str) -> Any:
-    if isinstance(value, Kind):
-        return torch.empty(value.shape, dtype=value.dtype, device=device)
-    return value
+def materialise(value: Any) -> Any:
+    return torch.empty(value.shape, dtype=value.dtype) if isinstance(value, Kind) else value
 
 
 def find_example(
@@ -115,8 +113,8 @@ def find_example(
             furthest = (attempt.calls, error)
         suspects = [n for n in example if n in (attempt.suspects or example) and n not in given]
         tensors = [name for name in suspects if choices[name] is kinds]
-        changes = [dict.fromkeys(tensors, kind) for kind in kinds]
-        changes += [dict.fromkeys(tensors[1:], kind) for kind in kinds]
+        changes = [dict.fromkeys(tensors[1:], kind) for kind in kinds]
+        changes += [dict.fromkeys(tensors, kind) for kind in kinds]
         changes += [{name: choice} for name in suspects for choice in choices[name]]
         for changed in (example | change for change in changes):
             if repr(changed) not in seen:
@@ -127,7 +125,7 @@ def find_example(
 
 
 class _Attempt(TorchFunctionMode):
-    """Runs a pattern on meta tensors; counts its calls, and notes whose values broke one."""
+    """Runs a pattern on fake tensors; counts its calls, and notes whose values broke one."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -137,15 +135,15 @@ class _Attempt(TorchFunctionMode):
         self._literals: set[str] = set()
 
     def run(self, function: Callable[..., Any], example: Mapping[str, Any]) -> Exception | None:
-        with shims.outside_any_trace():
-            values = {name: materialise(value, "meta") for name, value in example.items()}
+        with shims.outside_any_trace(), shims.quietly(), shims.scratch_mode():
+            values = {name: materialise(value) for name, value in example.items()}
             for name, value in values.items():
                 if isinstance(value, torch.Tensor):
                     self._origins[id(value)] = (value, {name})
                 else:
                     self._literals.add(name)
             try:
-                with torch.device("meta"), self:
+                with self:
                     function(**values)
             except Exception as error:
                 return error

@@ -21,6 +21,8 @@ from fxsurgery.rewrite.sketch import Sketch, draw_sketch
 from fxsurgery.rewrite.tracing import Fragment, Tracer, operands
 
 _GRAPH_KINDS_TRIED = 48
+# Rank, and whether strided. Of equal outlines the last is kept.
+_LOWERINGS = ((3, True), (3, False), (2, False))
 
 
 @dataclass(frozen=True)
@@ -80,13 +82,18 @@ class Pattern:
         return [*self._as_written, *self._lowered[key]]
 
     def _lower(self, reader: GraphReader) -> Iterator[Sketch]:
-        for absent, rank in itertools.product(self._absences, (2, 3)):
+        for absent, (rank, strided) in itertools.product(self._absences, _LOWERINGS):
             example = self._example(reader, absent, rank)
             try:
                 yield draw_sketch(
-                    self.function, self.parameters, example, reader.dialect, reader.operators
+                    self.function,
+                    self.parameters,
+                    example,
+                    reader.dialect,
+                    reader.operators,
+                    strided,
                 )
-            except (RuleError, Refused):
+            except RuleError:
                 # Lowering folded a captured literal away. The pattern as written still stands,
                 # and its refusal names the operator that the graph lacks.
                 continue
@@ -136,7 +143,7 @@ class PatternSearch:
         return "a cast or a reshape" if isinstance(target, str) else target.name
 
     def at(self, root: Node, rule: str) -> Iterator[Binding | Refusal]:
-        """Each way in which the pattern ends at ``root``; or, if there is none, the nearest miss."""
+        """Each way in which the pattern ends at ``root``; failing any, the nearest miss."""
         misses: list[tuple[float, Miss]] = []
         matched = False
         for matcher in self._matchers:
@@ -171,10 +178,17 @@ class PatternSearch:
         lower = sketch.lowered or self._reader.dialect.lowered
         try:
             fragment = self._tracer.trace(
-                self.pattern.function, (), values, lower=lower, role="pattern"
+                self.pattern.function,
+                (),
+                values,
+                lower=lower,
+                role="pattern",
+                strided=sketch.strided,
             )
         except Refused as refused:
-            return Miss(outputs[-1], "values that the pattern runs on", refused.reason, (), -1)
+            return Miss(
+                outputs[-1], "values that suit the pattern", "others", (), -1, refused.reason
+            )
         if fragment not in self._readers:
             self._readers[fragment] = GraphReader(fragment.graph_module, self._reader.dialect)
         pattern, inputs = self._readers[fragment], operands((), values)

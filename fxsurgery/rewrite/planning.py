@@ -8,14 +8,16 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.rewrite import tracing
 from fxsurgery.rewrite.match import Match, close
 from fxsurgery.rewrite.reader import GraphReader, is_idle
 from fxsurgery.rewrite.refusal import Refusal, Refused, refuse, require
-from fxsurgery.rewrite.rules import Proposal, Rule, Scope
+from fxsurgery.rewrite.rules import PatternRule, Proposal, Rule, Scope
 from fxsurgery.rewrite.sketch import SOFT
 from fxsurgery.rewrite.tracing import Fragment
+
+_SHARING_ADVICE = " (a rule can return it from its pattern too, or set exclusive=False)"
 
 
 def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
@@ -32,7 +34,8 @@ def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
 
     dying = _dying(proposal.outputs, inputs)
     if proposal.exclusive:
-        _check_exclusive(reader, proposal.outputs, inputs, dying)
+        advice = _SHARING_ADVICE if isinstance(rule, PatternRule) else ""
+        _check_exclusive(reader, proposal.outputs, inputs, dying, advice)
     fragment = scope.tracer.trace(
         proposal.function,
         proposal.args,
@@ -43,9 +46,8 @@ def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
     _check_fragment(reader, fragment, operands, proposal.writable)
     pairs = _paired(proposal.outputs, fragment)
     outputs, results = tuple(pairs), tuple(pairs.values())
-    match = Match(
-        rule, root, dying, inputs, outputs, proposal.fixed, reader, fragment, operands, results
-    )
+    private = (reader, fragment, operands, results, proposal.share)
+    match = Match(rule, root, dying, inputs, outputs, proposal.fixed, *private)
     _check_memory(match)
     return match
 
@@ -65,12 +67,18 @@ def _dying(outputs: Sequence[Node], inputs: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def _check_exclusive(
-    reader: GraphReader, outputs: Sequence[Node], inputs: Sequence[Node], dying: Sequence[Node]
+    reader: GraphReader,
+    outputs: Sequence[Node],
+    inputs: Sequence[Node],
+    dying: Sequence[Node],
+    advice: str,
 ) -> None:
     inside = close(outputs, inputs)[0]
     cheap = set(inputs)
     for node in inside:
-        sources = [source for source in node.all_input_nodes if nodes.is_tensor(source)]
+        sources = [
+            s for s in node.all_input_nodes if not isinstance(nodes.value_of(s), shims.SYMBOLIC)
+        ]
         light = reader.call(node).name in SOFT or not sources or reader.literal(node) is not node
         if (
             light
@@ -84,10 +92,7 @@ def _check_exclusive(
                     use = (
                         "an output of the graph" if user.op == "output" else f"used by {user.name}"
                     )
-                    refuse(
-                        f"{node.name} is also {use}, so it would be computed twice. Return it "
-                        "from the pattern too, or allow that with exclusive=False"
-                    )
+                    refuse(f"{node.name} is also {use}, so it would be computed twice{advice}")
 
 
 def _check_fragment(
@@ -192,12 +197,15 @@ def settle(candidates: Iterable[Match]) -> tuple[list[Match], list[Refusal]]:
 
     late = []
     for match in candidates:
-        rival = next((claimed[n] for n in (*match.outputs, *match.nodes) if n in claimed), None)
+        # Removing a node or passing a value on repeats no work, so it needs only its own root.
+        computes = match._fragment is not None and match._fragment.run_time_nodes
+        needs = (*match.outputs, *match.nodes) if computes else (match.root, *match.outputs)
+        rival = next((claimed[node] for node in needs if node in claimed), None)
         if rival is not None:
             if match.root not in claimed:
                 decline(match, f"it overlaps the match at {rival.root.name}. Apply again after it")
             continue
-        claimed.update(dict.fromkeys((*match.outputs, *match.nodes), match))
+        claimed.update(dict.fromkeys(needs, match))
         (late if reorders(match) else accepted).append(match)
 
     producers = {output: match for match in accepted for output in match.outputs}

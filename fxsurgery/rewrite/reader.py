@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -58,6 +58,14 @@ class GraphReader:
         if node not in self._calls:
             self._calls[node] = canonical(node)
         return self._calls[node]
+
+    def module(self, node: Node) -> str:
+        """The path of the innermost module that made the node."""
+        return nodes.module_path(node)
+
+    def is_within(self, node: Node, pattern: str) -> bool:
+        """Whether a module that the path or glob names made the node."""
+        return nodes.is_within(nodes.module_path(node), pattern)
 
     def identity_input(self, node: Node) -> Node | None:
         if node not in self._identities:
@@ -115,6 +123,12 @@ class GraphReader:
         weights = self.weights or {}
         with shims.outside_any_trace():
             return interpreter.evaluate([node], lambda placeholder: weights[placeholder.name])[0]
+
+    def computation(self, node: Node) -> tuple[Callable[..., tuple[Any]], list[Node]]:
+        """A function that computes the node again, and the placeholders that it takes."""
+        region = graphs.Region((), (node,))
+        graph_module = region.extract()
+        return lambda *values: interpreter.Interpreter().run(graph_module, values), region.captured
 
     @cached_property
     def _constants(self) -> set[Node]:

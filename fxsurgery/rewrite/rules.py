@@ -45,6 +45,7 @@ class Proposal:
     fixed: tuple[Node, ...] = ()
     writable: tuple[Node, ...] = ()
     exclusive: bool = False
+    share: bool = False
 
 
 class Scope:
@@ -94,16 +95,19 @@ class Cursor:
         outputs: Sequence[Node] | None = None,
         fixed: Sequence[Node] = (),
         exclusive: bool = False,
+        share: bool = False,
         **kwargs: Any,
     ) -> Proposal:
         """Propose ``function(*args, **kwargs)`` in place of this node, or of ``outputs``.
 
-        Nodes among the arguments reach the function as tensors. ``fixed`` names inputs about
-        whose values the rule has proved something, so that verification does not vary them.
+        Nodes among the arguments reach the function as tensors. ``fixed`` names inputs of the
+        site about whose values the rule has proved something: verification does not vary them.
         With ``exclusive``, the site is refused if a value inside it is also used outside.
+        With ``share``, whatever several sites of a step would compute alike is computed once.
         """
         replaced = (self.node,) if outputs is None else tuple(outputs)
-        return Proposal(function, args, kwargs, replaced, fixed=tuple(fixed), exclusive=exclusive)
+        fixed = tuple(fixed)
+        return Proposal(function, args, kwargs, replaced, fixed, fixed, (), exclusive, share)
 
     def remove(self) -> Proposal:
         """Propose to delete this node, which nothing may be using."""
@@ -162,6 +166,9 @@ class RootRule(Rule):
             return [node for node in reader.graph.nodes if node.op == "call_function"]
         found = set()
         for wanted in map(nodes.unwrap, self.operators):
+            if isinstance(wanted, str):
+                found.update(reader.calls_of(wanted))
+                continue
             for node in reader.calls_of(family(wanted)):
                 op = nodes.operator_of(node)
                 if op is wanted or (
@@ -172,7 +179,7 @@ class RootRule(Rule):
         return sorted(found)
 
     def root_operators(self, scope: Scope) -> list[str]:
-        return [nodes.operator_name(op) for op in self.operators]
+        return [op if isinstance(op, str) else nodes.operator_name(op) for op in self.operators]
 
     def propose(self, scope: Scope, root: Node) -> Iterator[Proposal | Refusal]:
         outcome = self.function(Cursor(root, scope))
@@ -287,8 +294,8 @@ def rule(
     a condition; both take the pattern's parameters by name. A site with a value inside it that
     is also used outside is refused, unless ``exclusive`` is false: it is then computed twice.
 
-    With ``root`` (an operator, a list of them, or ``"*"``) the function takes a ``Cursor`` at
-    each such node, and returns ``cursor.replace(...)`` or None.
+    With ``root`` (an operator, a family such as ``"cast"``, a list of them, or ``"*"``) the
+    function takes a ``Cursor`` at each such node, and returns ``cursor.replace(...)`` or None.
 
     ``accuracy`` is what verification holds the rule to; a lossy one has ``budget_db`` of SQNR.
     """
@@ -297,9 +304,9 @@ def rule(
     if root is not None and where is not None:
         raise RuleError("where= goes with pattern=. In a rule with a root, call fxs.require.")
     for op in _several(root):
-        kinds = (OpOverload, OpOverloadPacket, HigherOrderOperator)
+        kinds = (OpOverload, OpOverloadPacket, HigherOrderOperator, str)
         known = isinstance(nodes.unwrap(op), kinds) or hasattr(op, "_qualified_op_name")
-        if not (known or op is operator.getitem or op == EVERY_OPERATOR):
+        if not (known or op is operator.getitem):
             raise RuleError(
                 f"root={name_of(op)} is no operator. Name one such as torch.ops.aten.linear."
             )

@@ -52,6 +52,7 @@ def search(action: Pass, searched: Sequence[Scope], *, within: str | None = None
 
     matches, refusals = _examine(action, searched, wanted)
     covered = {node for match in matches for node in (match.root, *match.nodes)}
+    refusals = [r for r in refusals if r.closeness == 1 or r.node not in covered]
     nearest = {r.root: r for r in reversed(refusals) if r.root not in covered}
     ranked = [r for r in refusals if nearest.get(r.root) is r]
     near = [
@@ -60,6 +61,11 @@ def search(action: Pass, searched: Sequence[Scope], *, within: str | None = None
     if not matches and not near:
         near = ranked[:_DISTANT_MISSES] or [_nothing_to_try(action, searched, within)]
     return Found(action.name, matches, near)
+
+
+def search_program(action: Pass, program: Program, within: str | None = None) -> Found:
+    program.check_module(within or "")
+    return search(action, program_scopes(program), within=within)
 
 
 def search_at(action: Pass, program: Program, places: Sequence[Match | Node | str]) -> Found:

@@ -20,7 +20,7 @@ from fxsurgery.ir.shims import pytree
 from fxsurgery.rewrite.parameters import LITERAL_TRIALS, Kind, Parameter, materialise, name_of
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refused
-from fxsurgery.rewrite.tracing import Fragment, blamed_on, trace_flat
+from fxsurgery.rewrite.tracing import Fragment, blamed_on, trace_flat, unfoldable
 
 SOFT = ("cast", "copy", "reshape", "expand", "permute", "slice", "dropout")
 
@@ -45,13 +45,17 @@ class Term:
 
 @dataclass(frozen=True)
 class Sketch:
-    """``absent`` are the optional parameters that this sketch leaves out."""
+    """``absent`` are the optional parameters that this sketch leaves out.
+
+    ``strided`` marks a lowering for operands that were not contiguous, which edge graphs forget.
+    """
 
     outputs: tuple[Edge, ...]
     terms: tuple[Term, ...]
     operators: frozenset[Any]
     absent: tuple[str, ...]
     lowered: bool
+    strided: bool
     outline: tuple[Any, ...]
 
 
@@ -75,13 +79,17 @@ def draw_sketch(
     example: Mapping[str, Any],
     lower_to: Dialect | None = None,
     present: set[Any] | None = None,
+    strided: bool = False,
 ) -> Sketch:
     """Raises ``RuleError`` for a pattern that could never bind one of its parameters."""
 
     def trace(values: Mapping[str, Any]) -> Fragment:
-        return _trace(function, values, lower_to, present or set())
+        return _trace(function, values, lower_to, present or set(), strided)
 
-    fragment = trace(example)
+    try:
+        fragment = trace(example)
+    except Refused as no:
+        raise RuleError(f"Pattern {name_of(function)} cannot be traced: {no}.") from no.error
     reader = GraphReader(fragment.graph_module, ATEN)
     tensors = [name for name, value in example.items() if isinstance(value, Kind)]
     variables = dict(zip(fragment.inputs, tensors, strict=True))
@@ -125,7 +133,9 @@ def draw_sketch(
     calls = [node for node in reader.graph.nodes if node.op == "call_function"]
     outline = (absent, *(reader.call(node).name for node in calls))
     hard = frozenset(nodes.operator_of(node) for node in terms)
-    return Sketch(outputs, tuple(terms.values()), hard, absent, lower_to is not None, outline)
+    return Sketch(
+        outputs, tuple(terms.values()), hard, absent, lower_to is not None, strided, outline
+    )
 
 
 def _is_operand(reader: GraphReader, value: Any) -> bool:
@@ -139,6 +149,7 @@ def _trace(
     example: Mapping[str, Any],
     lower_to: Dialect | None,
     present: set[Any],
+    strided: bool,
 ) -> Fragment:
     tensors = [name for name, value in example.items() if isinstance(value, Kind)]
 
@@ -148,7 +159,8 @@ def _trace(
 
     mode = shims.scratch_mode()
     with shims.outside_any_trace(), mode:
-        values = [materialise(example[name], "cpu") for name in tensors]
+        values = [materialise(example[name]) for name in tensors]
+    values = [unfoldable(value, mode) for value in values] if strided else values
     with blamed_on("pattern"):
         return trace_flat(flat, values, mode, lower_to, present)
 

@@ -57,6 +57,7 @@ class Splice:
         # For (reader, source): the fake value that the reader was traced with.
         self._expected: dict[tuple[Node, Node], Any] = {}
         self._stored: dict[Any, Node] = {}
+        self._shared: dict[Any, Node] = {}
         self.weights: dict[Node, NewWeight] = {}
 
         # Inside a compiler the nodes are edited in place, so ask about them first.
@@ -100,10 +101,15 @@ class Splice:
         meta = {key: match.root.meta[key] for key in _INHERITED if key in match.root.meta}
         if stack:
             meta["nn_module_stack"] = stack
-        return self._insert(fragment, known, position, meta)
+        return self._insert(fragment, known, position, meta, share=match._share)
 
     def _insert(
-        self, fragment: Fragment, known: dict[Node, Node], before: Node, meta: Mapping[str, Any]
+        self,
+        fragment: Fragment,
+        known: dict[Node, Node],
+        before: Node,
+        meta: Mapping[str, Any],
+        share: bool = False,
     ) -> dict[Node, Node]:
         with self._graph.inserting_before(before):
             for traced in fragment.run_time_nodes:
@@ -111,6 +117,11 @@ class Splice:
                     known[traced] = self._graph.get_attr(self._adopt(graphs.attribute(traced)))
                     continue
                 args, kwargs = fx.map_arg((traced.args, traced.kwargs), known.__getitem__)
+                shared = share and traced not in fragment.results and not nodes.is_random(traced)
+                key = (traced.target, repr((args, kwargs))) if shared else None
+                if key in self._shared and self._shared[key] < before:
+                    known[traced] = self._shared[key]
+                    continue
                 name = nodes.op_name(traced).rpartition(".")[2].strip("_")
                 node = self._graph.create_node("call_function", traced.target, args, kwargs, name)
                 node.meta = dict(meta)
@@ -119,6 +130,8 @@ class Splice:
                 else:
                     node.meta["val"] = shims.rebuilt_in(self._mode, nodes.value_of(traced))
                 known[traced] = node
+                if key is not None:
+                    self._shared[key] = node
         return known
 
     def _adopt(self, nested: GraphModule) -> str:
@@ -135,8 +148,15 @@ class Splice:
     def _store(self, match: Match, weight: Node) -> Node:
         assert match._fragment is not None and self._weights_before is not None
         operands = dict(zip(match._fragment.inputs, match._operands, strict=True))
-        sources = [operands[node] for node in graphs.ancestors([weight]) if node in operands]
-        key = (weight, *sources)  # A module that is called twice gets its new weights once.
+        # Equal computations on the same weights, as in a module called twice, are stored once.
+        labels: dict[Node, Any] = {}
+        for node in graphs.ancestors([weight]):
+            if node.op == "call_function":
+                given = fx.map_arg((node.args, node.kwargs), lambda n: f"%{list(labels).index(n)}")
+                labels[node] = (node.target, repr(given))
+            else:
+                labels[node] = operands.get(node, node)
+        key = tuple(labels.values())
         if key not in self._stored:
             (value,) = interpreter.evaluate([weight], lambda n: self._reader.constant(operands[n]))
             name = "constant" if weight.op == "get_attr" else str(weight.args[1])

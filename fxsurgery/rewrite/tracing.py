@@ -111,19 +111,21 @@ class Tracer:
         *,
         lower: bool,
         role: str,
+        strided: bool = False,
     ) -> Fragment:
         """Raises ``Refused`` if the function cannot be traced here."""
 
         def run() -> Fragment:
             mode = shims.scratch_mode(self._reader.fake_mode)
             flat, values = self._flattened(function, args, kwargs, mode)
-            dialect = self._reader.dialect
+            values = [unfoldable(value, mode) for value in values] if strided else values
+            dialect, symbols = self._reader.dialect, shims.symbol_count(mode)
             with blamed_on(role):
                 fragment = trace_flat(
                     flat, values, mode, dialect if lower else None, self._reader.operators
                 )
                 require(
-                    not shims.made_data_dependent_size(mode),
+                    shims.symbol_count(mode) == symbols,
                     f"the {role} makes a size that depends on data, which cannot be spliced in",
                 )
                 if dialect.convert is None:
@@ -132,7 +134,7 @@ class Tracer:
                     converted = _tidied(dialect.convert(fragment.graph_module), mode)
             return Fragment(converted, fragment.written, fragment.assumptions)
 
-        return self._once((function, lower, self._key((args, kwargs))), run)
+        return self._once((function, lower, strided, self._key((args, kwargs))), run)
 
     def holds(self, condition: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
         """Evaluate a condition on fake values. It must hold for every allowed size."""
@@ -199,6 +201,14 @@ class Tracer:
         return (type(argument), argument)
 
 
+def unfoldable(value: Any, mode: shims.FakeTensorMode) -> Any:
+    """The value with its leading axes apart in memory: a product of it lowers to ``bmm``."""
+    if not isinstance(value, torch.Tensor) or value.dim() < 3:
+        return value
+    with shims.outside_any_trace(), shims.computing_metadata(mode):
+        return value.new_empty(value.transpose(0, 1).shape).transpose(0, 1)
+
+
 @contextmanager
 def blamed_on(role: str) -> Iterator[None]:
     """Turn an exception in a user's function into a refusal that points at their line."""
@@ -224,7 +234,7 @@ def trace_flat(
     lower_to: Dialect | None,
     present: set[Any],
 ) -> Fragment:
-    """Trace without mutation; with ``lower_to``, dissolve the operators that are not ``present``."""
+    """Trace without mutation. ``lower_to`` dissolves the operators that are not ``present``."""
     traced = shims.trace(function, values, mode)
     written: frozenset[int] = frozenset()
     if not functional.remove_private_writes(traced):
@@ -261,6 +271,15 @@ def _written_inputs(graph: fx.Graph) -> frozenset[int]:
     return frozenset(i for i, node in enumerate(graphs.placeholders(graph)) if node in owners)
 
 
+def _check_axis(node: Node) -> None:
+    """Some fake kernels accept an axis that the real ones reject."""
+    named = nodes.arguments(node)
+    axis, operand = named.get("dim"), named.get("self")
+    if isinstance(axis, int) and nodes.is_tensor(operand) and nodes.is_tensor(node):
+        rank = max(nodes.value_of(operand).dim(), nodes.value_of(node).dim(), 1)
+        require(-rank <= axis < rank, f"dim={axis} is out of range for {rank} dimensions")
+
+
 def _tidied(traced: GraphModule, mode: shims.FakeTensorMode) -> GraphModule:
     """Drop what computes nothing, and spell scalar constants out so that they need no weight."""
     graph = traced.graph
@@ -268,6 +287,7 @@ def _tidied(traced: GraphModule, mode: shims.FakeTensorMode) -> GraphModule:
     for node in reversed(graph.nodes):
         name = nodes.op_name(node)
         require(name != "_enter_autocast", "autocast cannot be spliced in: write the casts out")
+        _check_axis(node)
         if node.op not in ("placeholder", "output") and not node.users:
             graph.erase_node(node)
         elif node.op == "get_attr" and isinstance(held := graphs.attribute(node), torch.Tensor):

@@ -1,0 +1,161 @@
+import copy
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import fxsurgery as fxs
+from fxsurgery import passes, progress
+from fxsurgery.ir import nodes
+from tests.cases import CASES
+from tests.support import assert_same, case_surgery, family_surgery, hugging_face, reloaded
+
+X = torch.randn(3, 4)
+
+
+def small():
+    return nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)).eval()
+
+
+def test_every_kind_of_input_is_captured(tmp_path):
+    model = small()
+    exported = torch.export.export(model, (X,))
+    torch.export.save(exported, tmp_path / "m.pt2")
+    for s in (
+        fxs.Surgery(model, (X,)),
+        fxs.Surgery(model, X),
+        fxs.Surgery(model, kwargs={"input": X}),
+        fxs.Surgery(model.forward, (X,)),
+        fxs.Surgery(lambda x: model(x), (X,)),
+        fxs.Surgery(torch.fx.symbolic_trace(model), (X,)),
+        fxs.Surgery(exported.module(), (X,)),
+        fxs.Surgery(exported),
+        fxs.Surgery(exported.run_decompositions()),
+        fxs.Surgery(tmp_path / "m.pt2"),
+        fxs.Surgery(str(tmp_path / "m.pt2"), (X + 1,)),
+    ):
+        s.insert_after(s.program.graph.output_node().all_input_nodes[0], lambda x: x * 2)
+        assert not any(map(nodes.writes, s.program.graph.nodes))
+        assert_same(s.module()(X), 2 * model(X))
+        args, kwargs = s.program.example_inputs
+        assert_same(reloaded(s)(*args, **kwargs), 2 * model(*args, **kwargs))
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2", "T5"])
+def test_a_hugging_face_model_is_captured_in_one_call_and_called_as_before(family):
+    model, (ids,), kwargs = hugging_face(family)
+    module, expected = family_surgery(family).module(), model(ids, **kwargs)
+    assert type(module(ids, **kwargs)) is type(expected)
+    assert_same(module(input_ids=ids, use_cache=False, **kwargs).logits, expected.logits)
+    assert list(module.state_dict()) and set(module.state_dict()) <= set(model.state_dict())
+    with pytest.raises(fxs.SurgeryError, match="'use_cache' was not among the example inputs"):
+        module(ids, use_cache=True, **kwargs)
+
+
+def test_one_tensor_for_two_inputs_gives_two_inputs():
+    assert_same(fxs.Surgery(lambda a, b: a - b, (X, X)).module()(X, 3 * X), -2 * X)
+
+
+def test_the_model_and_the_history_keep_their_state():
+    model, inputs = CASES["kv_cache_update"].build()
+    twin = copy.deepcopy(model)
+    s = fxs.Surgery(model, inputs)
+    s.apply(passes.decompose_sdpa)
+    module = s.module()
+    for _ in range(3):
+        assert_same(module(*inputs), twin(*inputs))
+    s.exported().module()(*inputs)
+    assert (model.position.item(), module.position.item()) == (2, 5)
+    model(*inputs)
+    assert s.module().position.item() == 2
+
+
+def test_a_write_to_an_input_is_kept():
+    given = X.clone()
+    module = fxs.Surgery(lambda x: x.add_(1).sin(), (given,)).module()
+    assert torch.equal(given, X)
+    assert_same([module(given), given], [(X + 1).sin(), X + 1])
+
+
+def test_training_mode_warns_and_its_statistics_are_writes():
+    model = nn.BatchNorm1d(4)
+    with pytest.warns(fxs.SurgeryWarning, match=r"model\.eval\(\)"):
+        module = fxs.Surgery(model, (X,)).module()
+    module(X)
+    assert_same([module.running_mean, model.running_mean], [0.1 * X.mean(0), torch.zeros(4)])
+
+
+def test_moving_the_module_moves_its_graph_and_not_the_model():
+    class Positioned(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.arange(4, device=x.device)
+
+    model = Positioned(4, 4).eval()
+    module = fxs.Surgery(model, (X,)).module()
+    assert module.weight.data_ptr() == model.weight.data_ptr()
+    assert module.eval().to("meta")(X.to("meta")).is_meta
+    assert model.weight.device.type == "cpu"
+
+
+def test_tied_weights_stay_tied():
+    module = case_surgery("tied_weights").module()
+    assert module.head.weight is module.table.weight
+
+
+def test_the_module_compiles_without_a_graph_break():
+    model = small()
+    module = fxs.Surgery(model, (X,)).module()
+    assert_same(torch.compile(module, fullgraph=True, backend="eager")(X), model(X))
+
+
+def test_inputs_that_do_not_fit_are_refused():
+    module = fxs.Surgery(small(), (X,), dynamic_shapes=({0: Dim("n", max=8)},)).module()
+    assert module(torch.randn(8, 4)).shape == (8, 4)
+    for args, message in [
+        ((torch.randn(9, 4),), "<= 8"),
+        ((torch.randn(3, 5),), "equal to 4"),
+        ((X.double(),), "must be f32"),
+        ((), "'input' is missing"),
+        ((X, X), "too many"),
+    ]:
+        with pytest.raises(fxs.SurgeryError, match=message):
+            module(*args)
+
+
+def test_capture_reports_progress():
+    seen = []
+    with progress.listening(lambda *event: seen.append(event)):
+        fxs.Surgery(small(), (X,))
+    assert seen[0] == ("Capturing Sequential", 0, 3)
+    assert seen[-1] == ("Capturing Sequential", 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((small(),), "missing a required argument"),
+        ((small(), (torch.randn(3, 5),)), "runs on these inputs"),
+        ((small(), 3), "tuple of the model's arguments"),
+        ((lambda x: x if x.sum() > 0 else -x, (X,)), r"torch\.cond"),
+        ((small(), (X,), None, ({1: Dim("n")},)), "dynamic_shapes"),
+        ((nn.Linear, (X,)), "nn.Module instance"),
+        (("no/such.pt2",), "No such file"),
+    ],
+)
+def test_what_cannot_be_captured_says_why(arguments, message):
+    with pytest.raises(fxs.SurgeryError, match=message):
+        fxs.Surgery(*arguments)
+
+
+def test_damaged_and_foreign_files_say_why(tmp_path):
+    good = fxs.Surgery(small(), (X,)).save(tmp_path / "m.pt2")
+    (tmp_path / "cut.pt2").write_bytes(good.read_bytes()[:-200])
+    torch.save(small().state_dict(), tmp_path / "checkpoint.pt2")
+    with zipfile.ZipFile(good) as source, zipfile.ZipFile(tmp_path / "op.pt2", "w") as changed:
+        for name in source.namelist():
+            changed.writestr(name, source.read(name).replace(b"ops.aten.relu.", b"ops.mine.act."))
+    for name, message in [("cut", "truncated"), ("checkpoint", "checkpoint"), ("op", "mine::act")]:
+        with pytest.raises(fxs.CaptureError, match=message):
+            fxs.Surgery(tmp_path / f"{name}.pt2")

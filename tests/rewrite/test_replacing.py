@@ -1,0 +1,207 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+import fxsurgery as fxs
+from fxsurgery import demo
+from fxsurgery.ir import nodes
+from tests.support import assert_same, case_surgery, count, reloaded, spell_swiglu, use_rms_norm
+
+aten = torch.ops.aten
+X = torch.randn(4, 6)
+ROWS = ({0: Dim("rows", max=64)},)
+
+
+def for_sin(replacement):
+    return fxs.rule(pattern=lambda x: x.sin())(replacement)
+
+
+@pytest.mark.parametrize(
+    ("replacement", "reason"),
+    [
+        (lambda x: x.sin()[:, :1], "but sin is f32"),
+        (lambda x: x.sin().half(), "returns f16"),
+        (lambda x: (x, x), "returns 2 values where 1"),
+        (lambda x: None, "returns None"),
+        (lambda x: x, "alias of an input"),
+        (lambda x: x.sin_(), "changes its input x in place"),
+        (lambda x: x.sin().view(int(x.shape[0]), 6), "size is dynamic"),
+        (lambda x: x.sin() if x.shape[0] < 9 else x.cos(), "size is dynamic"),
+        (lambda x: x.sin() + x.nonzero().sum() * 0, "depends on data"),
+        (lambda x: fxs.precomputed(x.sin()), "not a constant"),
+        (lambda x: fxs.refuse("not today"), "not today"),
+        (lambda x: x @ x, "test_replacing.py"),
+    ],
+)
+def test_an_unfit_replacement_is_refused_and_leaves_no_trace(replacement, reason):
+    s = fxs.Surgery(lambda x: x.sin(), (X,), dynamic_shapes=ROWS)
+    found = s.find(for_sin(replacement))
+    assert not found
+    assert reason in found.refusals[0].reason
+    other = torch.randn(11, 6)
+    assert_same(reloaded(s)(other), other.sin())
+
+
+def test_a_replacement_that_fails_everywhere_warns():
+    s = fxs.Surgery(lambda x: x.sin(), (X,))
+    with pytest.warns(fxs.SurgeryWarning, match="AttributeError"):
+        step = s.apply(for_sin(lambda x: x.sine()))
+    assert isinstance(step.refusals[0].error, AttributeError)
+
+
+def _through_a_view(x):
+    out = torch.empty_like(x)
+    out[:, :3] = x[:, :3].sin()
+    out[:, 3:].copy_(x[:, 3:].sin())
+    return out
+
+
+def _without_grad(x):
+    with torch.no_grad():
+        return x.sin()
+
+
+SHIFT = torch.arange(6.0)
+
+
+@pytest.mark.parametrize(
+    "replacement",
+    [
+        lambda x: x.clone().sin_(),
+        _through_a_view,
+        _without_grad,
+        lambda x: (x + SHIFT - torch.tensor([0.0, 1, 2, 3, 4, 5])).sin(),
+        lambda x: (x * torch.tensor(1.0)).sin(),
+        lambda x: x.reshape(x.shape[0] * 2, 3).sin().reshape(x.shape),
+        lambda x: x.mT.contiguous().sin().mT,
+        lambda x: torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: -(-y).sin(), (x,)),
+    ],
+)
+def test_replacements_become_functional_graphs_that_save(replacement):
+    def model(x):
+        return x.sin().view(-1).cumsum(0)
+
+    s = fxs.Surgery(model, (X,), dynamic_shapes=ROWS)
+    step = s.apply(for_sin(replacement))
+    assert len(step.matches) == 1, step
+    assert not any(map(nodes.writes, s.program.nodes.values()))
+    other = torch.randn(11, 6)
+    assert_same(reloaded(s)(other), model(other))
+
+
+def test_new_strides_are_carried_on_and_restored_where_they_matter():
+    def model(x):
+        y = x.sin().exp()
+        return y.as_strided((3, 3), (6, 2)), y
+
+    s = fxs.Surgery(model, (X,))
+    s.apply(for_sin(lambda x: x.mT.contiguous().sin().mT))
+    assert s.program.node("exp").meta["val"].stride() == (1, 4)
+    assert_same(s.module()(X), model(X), check_stride=True)
+
+
+def test_one_node_for_two_parameters():
+    s = fxs.Surgery(lambda x, y: (x - x, x - y), (X, X))
+    s.apply(fxs.rule(pattern=lambda a, b: a - b)(lambda a, b: -b + a))
+    assert_same(s.module()(X, 3 * X), (0 * X, -2 * X))
+
+
+def test_a_chain_of_removed_nodes_never_aliases_the_input():
+    s = fxs.Surgery(lambda x: x * 1 * 1 * 1, (X,))
+    step = s.apply(fxs.rule(pattern=lambda x: x * 1)(lambda x: x))
+    assert (len(step.matches), count(s, "mul")) == (2, 1)
+    assert s.module()(X).data_ptr() != X.data_ptr()
+
+
+def test_new_nodes_keep_the_module_and_the_source_line():
+    s = fxs.Surgery(*demo.tiny_llama(1))
+    site = s.apply(use_rms_norm).sites[0]
+    (new,) = site.after.nodes
+    assert nodes.module_path(new) == site.module == "layers.0.input_layernorm"
+    assert "self.weight * (h * torch.rsqrt" in nodes.source_line(new).text
+    assert new.meta["val"].dtype == torch.bfloat16
+
+
+def test_both_sides_of_a_site_can_be_run():
+    (site,) = case_surgery("swiglu_operands_swapped").apply(spell_swiglu).sites
+    expected = (F.silu(X) * (X + 1),)
+    for side in (site.before.extract(), site.after.extract(), site.match.replacement):
+        assert_same(side(X, X + 1), expected)
+
+
+def test_rules_reach_into_cond():
+    s = case_surgery("cond_branches")
+    (match,) = s.apply(spell_swiglu).matches
+    assert match.graph == "true_graph_0"
+    assert count(s, "silu") == 0
+    x = torch.rand(3, 4, 16)
+    assert_same(reloaded(s)(x, x), F.silu(x) * x)
+
+
+def test_a_no_grad_block_stays_detached():
+    s = case_surgery("no_grad_block")
+    assert len(s.apply(spell_swiglu).matches) == 1
+    module = s.module()
+    module(torch.randn(4, 16)).sum().backward()
+    assert_same(module.linear.bias.grad, torch.full((16,), 4.0))
+
+
+def test_autocast_regions_are_refused():
+    def model(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.silu(x) * x
+
+    assert "autocast" in fxs.Surgery(model, (X,)).find(spell_swiglu).refusals[0].reason
+
+
+@fxs.rule(root=aten.linear)
+def transposed_weight(at):
+    return at.replace(lambda x, w: x @ fxs.precomputed(w.T), at.args["input"], at.args["weight"])
+
+
+def test_rewriting_one_use_of_a_tied_weight_leaves_the_other():
+    s = case_surgery("tied_weights")
+    inputs, before = s.program.example_inputs[0], s.module()
+    assert len(s.apply(transposed_weight).matches) == 1
+    assert_same(reloaded(s)(*inputs), before(*inputs))
+
+
+def test_new_weights_on_the_meta_device_are_meta():
+    with torch.device("meta"):
+        s = fxs.Surgery(nn.Linear(6, 5, bias=False).eval(), (torch.empty(4, 6),))
+    s.apply(transposed_weight)
+    (weight,) = s.program.weights.values()
+    assert weight.is_meta
+    assert weight.shape == (6, 5)
+
+
+def test_a_root_rule_may_replace_a_call_with_several_results():
+    @fxs.rule(root=aten.var_mean)
+    def apart(at):
+        return at.replace(lambda x: (x.var(1), x.mean(1)), at.args["self"])
+
+    s = fxs.Surgery(lambda x: torch.var_mean(x, 1), (X,))
+    s.apply(apart)
+    assert count(s, "var_mean") == count(s, "getitem") == 0
+    assert_same(reloaded(s)(X), torch.var_mean(X, 1))
+
+
+def test_a_root_rule_that_raises_changes_nothing():
+    s = fxs.Surgery(lambda x: x.sin(), (X,))
+    with pytest.raises(fxs.RuleError, match="ZeroDivisionError"):
+        s.apply(fxs.rule(root=aten.sin)(lambda at: 1 / 0))
+    assert s.steps == ()
+
+
+def test_a_replacement_may_call_a_custom_op():
+    @torch.library.custom_op("replacing_test::sine", mutates_args=())
+    def sine(x: torch.Tensor) -> torch.Tensor:
+        return x.sin()
+
+    sine.register_fake(torch.empty_like)
+    s = fxs.Surgery(lambda x: x.sin() + 1, (X,))
+    s.apply(for_sin(lambda x: sine(x)))
+    assert count(s, "replacing_test.sine") == 1
+    assert_same(reloaded(s)(X), X.sin() + 1)
