@@ -1,0 +1,144 @@
+"""Remove what computes nothing, nothing new, or nothing that anyone reads."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from fxsurgery.errors import RuleError
+from fxsurgery.ir import nodes
+from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, rule
+
+
+def _itself(x: Any) -> Any:
+    return x
+
+
+def _is_returned(node: Node) -> bool:
+    """An output must not become an alias, so the node that makes it stays."""
+    return any(
+        user.op == "output" or (nodes.aliased_input(user) is node and _is_returned(user))
+        for user in node.users
+    )
+
+
+@rule(root="*", accuracy="exact")
+def drop_dead_code(at: Cursor) -> Proposal | None:
+    node = at.node
+    if nodes.is_metadata_check(node):
+        return at.remove()
+    # An unused draw of random numbers still moves the generator on.
+    needed = nodes.has_effect(node) or nodes.is_random(node) or node.target is operator.getitem
+    return None if needed or at.graph.users(node) else _removal(at)
+
+
+def _removal(at: Cursor) -> Proposal | None:
+    # Behind an unused no-op, the no-op's own removal takes this node along.
+    return None if any(map(at.graph.identity_input, at.node.users)) else at.remove()
+
+
+def _unchanged_input(at: Cursor, node: Node) -> Node | None:
+    source, call = at.graph.identity_input(node), at.graph.call(node)
+    if call.name in ("mul", "div", "add", "sub") and nodes.is_tensor(call.args["self"]):
+        neutral = 1 if call.name in ("mul", "div") else 0
+        # -0.0 + 0 is 0.0, and flooring changes a float.
+        inexact = call.name == "add" or call.args.get("rounding_mode")
+        number = at.graph.literal(call.args["other"])
+        if repr(number) in (repr(neutral), repr(float(neutral))):
+            source = None if inexact and at.value(node).is_floating_point() else call.args["self"]
+    if source is None:
+        return None
+    old, new = at.value(node), at.value(source)
+    same = nodes.type_of(old) == nodes.type_of(new) and nodes.layout_of(old) == nodes.layout_of(new)
+    return source if same else None
+
+
+@rule(root="*", accuracy="exact")
+def drop_no_op(at: Cursor) -> Proposal | None:
+    source = _unchanged_input(at, at.node)
+    if source is None or (_is_returned(at.node) and nodes.aliased_input(at.node) is None):
+        return None
+    return at.replace(_itself, source)
+
+
+def _first_of_its_kind(at: Cursor) -> dict[Node, Node]:
+    """For each node, the earliest that computes the same value."""
+    if _first_of_its_kind not in at.memo:
+        first: dict[Node, Node] = {}
+        seen: dict[Any, Node] = {}
+        for node in at.graph.graph.nodes:
+            unique = nodes.has_effect(node) or nodes.is_random(node) or not nodes.is_aten(node)
+            if unique or "empty" in nodes.op_name(node):
+                first[node] = node
+            elif (source := _unchanged_input(at, node)) is not None:
+                first[node] = first[source]
+            else:
+                args = fx.map_arg(nodes.arguments(node), lambda n: f"%{first[n].name}")
+                first[node] = seen.setdefault((node.target, repr(args)), node)
+        at.memo[_first_of_its_kind] = first
+    return at.memo[_first_of_its_kind]
+
+
+@rule(root="*", accuracy="exact")
+def reuse_common_subexpression(at: Cursor) -> Proposal | None:
+    if at.graph.writes or not nodes.is_tensor(at.node) or _is_returned(at.node):
+        return None
+    twin = _first_of_its_kind(at)[at.node]
+    if twin is at.node:
+        return None
+    return at.replace(_itself, twin, fixed=[twin, *at.node.all_input_nodes])
+
+
+def _folding(limit: int) -> Rule:
+    def foldable(at: Cursor, node: Node) -> bool:
+        key = (foldable, node)
+        if key not in at.memo:
+            value = at.value(node)
+            small = not isinstance(value, torch.Tensor) or (
+                nodes.aliased_input(node) is not None or value.numel() * value.itemsize <= limit
+            )
+            # A quantised weight must not be folded through its dequantisation.
+            plain = node.op == "placeholder" or (small and nodes.is_aten(node))
+            at.memo[key] = (
+                plain
+                and at.graph.is_constant(node)
+                and all(foldable(at, n) for n in node.all_input_nodes)
+            )
+        return bool(at.memo[key])
+
+    def is_read_at_run_time(at: Cursor, node: Node) -> bool:
+        return any(
+            not foldable(at, user)
+            or (nodes.aliased_input(user) is node and is_read_at_run_time(at, user))
+            for user in node.users
+            if not nodes.is_metadata_check(user)
+        )
+
+    @rule(root="*")
+    def fold_constant(at: Cursor) -> Proposal | None:
+        node = at.node
+        if at.graph.weights is None or not at.graph.is_constant(node) or not nodes.is_tensor(node):
+            return None
+        if nodes.aliased_input(node) is not None or at.graph.literal(node) is not node:
+            return None  # A view costs nothing, and patterns read a scalar where it stands.
+        if not foldable(at, node) or not is_read_at_run_time(at, node) or _is_returned(node):
+            return None
+        compute, weights = at.graph.computation(node)
+        return at.replace(lambda *held: precomputed(compute(*held)[0], "folded"), *weights)
+
+    return fold_constant
+
+
+@make_pass
+def cleanup(fold_limit: int = 1 << 20) -> list[Rule]:
+    """Remove no-ops, repeated work and dead code, and fold small constants.
+
+    ``fold_limit`` is the size in bytes of the largest tensor that folding may compute.
+    """
+    if not isinstance(fold_limit, int) or fold_limit < 0:
+        raise RuleError(f"fold_limit is a number of bytes, 0 or more, not {fold_limit!r}.")
+    return [drop_dead_code, _folding(fold_limit), drop_no_op, reuse_common_subexpression]

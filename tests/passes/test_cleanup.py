@@ -1,0 +1,67 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxsurgery as fxs
+from fxsurgery.ir import nodes
+from fxsurgery.passes.cleanup import cleanup
+from tests.cases import CASES
+from tests.support import assert_same, case_surgery, count, family_surgery, reloaded
+
+X = torch.randn(4, 6)
+
+
+def calls(s):
+    return [nodes.op_name(node) for node in s.program.graph.nodes if node.op == "call_function"]
+
+
+@pytest.mark.parametrize(
+    ("model", "left"),
+    [
+        (lambda x: (F.dropout(x.float().clone(), 0.5, False) * 1).view(4, 6).sin(), ["sin"]),
+        (lambda x: x.sin().cos() + x.float().sin().cos(), ["sin", "cos", "add"]),
+        (lambda x: (x.exp().log().float(), x.sin())[1], ["sin"]),
+        (lambda x: x * torch.arange(6).float().sqrt(), ["mul"]),
+        (lambda x: (x + 0).sin(), ["add", "sin"]),
+        (lambda x: x * 0.0 + x * -0.0, ["mul", "mul", "add"]),
+        (lambda x: (x.sin(), x.sin(), x.clone()), ["sin", "sin", "clone"]),
+        (lambda x: torch.rand_like(x) - torch.rand_like(x), ["rand_like", "rand_like", "sub"]),
+    ],
+)
+def test_what_is_left(model, left):
+    s = fxs.Surgery(model, (X,))
+    s.apply(cleanup)
+    assert calls(s) == left
+    module = reloaded(s)
+    torch.manual_seed(0)
+    expected = model(X)
+    torch.manual_seed(0)
+    assert_same(module(X), expected, rtol=0, atol=0)
+
+
+def test_folding_keeps_to_its_limit():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight * 2, self.bias * 2)
+
+    s = fxs.Surgery(Scaled(6, 6).eval(), (X,))
+    s.apply(cleanup(fold_limit=6 * 4))
+    assert (count(s, "mul"), list(s.exported().state_dict)) == (1, ["weight", "folded"])
+
+
+def test_every_write_is_kept():
+    s = case_surgery("kv_cache_update")
+    s.apply(cleanup)
+    (model, inputs), module = CASES["kv_cache_update"].build(), s.module()
+    for _ in range(2):
+        assert_same(module(*inputs), model(*inputs))
+    assert_same([module.get_buffer(name) for name in model.state_dict()], model.state_dict())
+
+
+def test_a_real_model_loses_its_noise_in_one_step():
+    s = family_surgery("Llama")
+    inputs, before = s.program.example_inputs[0], s.module()
+    s.apply(cleanup)
+    assert not {"to", "alias", "arange", "cos", "_assert_tensor_metadata"} & set(calls(s))
+    assert torch.equal(reloaded(s)(*inputs).logits, before(*inputs).logits)
