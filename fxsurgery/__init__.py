@@ -1,6 +1,9 @@
 """Graph surgery on PyTorch models: see the graph, rewrite it step by step, verify, export."""
 
-from fxsurgery import ops, passes
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fxsurgery import demo, ops, passes
 from fxsurgery.errors import (
     CaptureError,
     ExportError,
@@ -9,7 +12,13 @@ from fxsurgery.errors import (
     SurgeryError,
     SurgeryWarning,
 )
+from fxsurgery.ir.builder import GraphBuilder, single_op_builder
 from fxsurgery.ir.program import Program
+from fxsurgery.measure.nonfinite import first_nonfinite
+from fxsurgery.measure.profile import Profile
+from fxsurgery.measure.report import Report, VerificationError
+from fxsurgery.measure.verdict import Verdict
+from fxsurgery.ops.registry import TritonKernel, triton_kernel
 from fxsurgery.rewrite import (
     Binding,
     Cursor,
@@ -28,16 +37,23 @@ from fxsurgery.rewrite import (
 )
 from fxsurgery.surgery import Surgery
 
+if TYPE_CHECKING:
+    from fxsurgery.view.drawing import draw
+    from fxsurgery.view.workbench import Workbench
+
 __all__ = [
     "Binding",
     "CaptureError",
     "Cursor",
     "ExportError",
     "Found",
+    "GraphBuilder",
     "Match",
     "Pass",
+    "Profile",
     "Program",
     "Refusal",
+    "Report",
     "RewriteError",
     "Rule",
     "RuleError",
@@ -46,6 +62,13 @@ __all__ = [
     "Surgery",
     "SurgeryError",
     "SurgeryWarning",
+    "TritonKernel",
+    "Verdict",
+    "VerificationError",
+    "Workbench",
+    "demo",
+    "draw",
+    "first_nonfinite",
     "make_pass",
     "ops",
     "passes",
@@ -53,4 +76,15 @@ __all__ = [
     "refuse",
     "require",
     "rule",
+    "single_op_builder",
+    "triton_kernel",
 ]
+
+# Drawing needs packages that a GPU server may lack, so it loads on first use.
+_LAZY = {"draw": "fxsurgery.view.drawing", "Workbench": "fxsurgery.view.workbench"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'fxsurgery' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -6,21 +6,30 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from fxsurgery import passes
 from fxsurgery.errors import ExportError, RewriteError, SurgeryError, SurgeryWarning
-from fxsurgery.export import files
+from fxsurgery.export import files, script
+from fxsurgery.export.cuda_graph import CudaGraphModule
 from fxsurgery.export.module import ProgramModule
+from fxsurgery.history import History
+from fxsurgery.ir.calling import as_inputs
 from fxsurgery.ir.capture import capture
+from fxsurgery.ir.cutting import cut
+from fxsurgery.ir.diff import Diff, diff
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.query import Selection, select
+from fxsurgery.ir.summary import Summary, summary
+from fxsurgery.measure.optimize import Optimization, optimize
+from fxsurgery.measure.profile import Profile, profile
+from fxsurgery.measure.report import Report
+from fxsurgery.measure.verify import verify
 from fxsurgery.rewrite import edits, search
 from fxsurgery.rewrite.match import Found, Match, counted
-from fxsurgery.rewrite.parameters import name_of
 from fxsurgery.rewrite.passes import Pass, as_pass
 from fxsurgery.rewrite.refusal import Refusal
 from fxsurgery.rewrite.rules import Accuracy, Proposal, Rule
@@ -30,7 +39,7 @@ Action = Pass | Rule | Sequence[Pass | Rule]
 Place = Match | Node | str
 
 
-class Surgery:
+class Surgery(History):
     """A model's graph and the steps applied to it. The model itself is never changed.
 
     ``model`` is an ``nn.Module``, a function, a ``GraphModule``, an ``ExportedProgram``, an
@@ -45,78 +54,54 @@ class Surgery:
         kwargs: Mapping[str, Any] | None = None,
         dynamic_shapes: Any = None,
     ) -> None:
-        self.original: Program = capture(model, args, kwargs, dynamic_shapes)
-        # One assignment changes both, so that an interrupt cannot leave half a step.
-        self._history: tuple[tuple[Step, ...], int] = ((), 0)
-        self._observers: list[Callable[[], None]] = []
+        super().__init__(capture(model, args, kwargs, dynamic_shapes))
+        self.rules: dict[str, Pass | Rule] = {}
+        self.last_report: Report | None = None
+        self.last_profile: Profile | None = None
 
     def __repr__(self) -> str:
         steps = counted(len(self.steps), "step", "steps")
         return f"<Surgery on {self.original.name}: {steps}, {len(self.program.nodes)} nodes>"
 
-    # ------------------------------------------------------------------------------ history
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        from fxsurgery.view.workbench import Workbench
 
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        """The steps that led to the current program."""
-        steps, applied = self._history
-        return steps[:applied]
+        return Workbench(self)._repr_mimebundle_(**options)
 
-    @property
-    def undone(self) -> tuple[Step, ...]:
-        """The steps that ``redo`` would apply again, next first."""
-        steps, applied = self._history
-        return steps[applied:]
+    # ------------------------------------------------------------------------------ inspect
 
-    @property
-    def program(self) -> Program:
-        steps, applied = self._history
-        return steps[applied - 1].after if applied else self.original
+    def select(self, op: Any = None, **tests: Any) -> Selection:
+        """Nodes by operator, ``module``, ``shape``, ``dtype``, ``name`` or ``where``."""
+        return select(self.program, op, **tests)
 
-    def undo(self) -> Step:
-        """Take back the last step, and return it."""
-        steps, applied = self._history
-        if not applied:
-            raise SurgeryError("There is no step to undo.")
-        self._move(steps, applied - 1)
-        return steps[applied - 1]
+    def summary(
+        self,
+        *,
+        by: Literal["module", "op"] = "module",
+        within: str | None = None,
+        depth: int | None = None,
+    ) -> Summary:
+        """Ops, parameters, FLOPs and bytes, by module or by operator."""
+        return summary(self.program, by=by, within=within, depth=depth)
 
-    def redo(self) -> Step:
-        """Apply the last undone step again, and return it."""
-        steps, applied = self._history
-        if applied == len(steps):
-            raise SurgeryError("There is no step to redo: only undo leaves one.")
-        self._move(steps, applied + 1)
-        return steps[applied]
+    def diff(self, before: Program | None = None, after: Program | None = None) -> Diff:
+        """What differs between two programs: by default, the original and the current one."""
+        return diff(before or self.original, after or self.program)
 
-    def jump(self, count: int) -> None:
-        """Undo or redo until ``count`` steps are applied. 0 is the original."""
-        steps, _ = self._history
-        if not 0 <= count <= len(steps):
-            raise SurgeryError(f"Cannot jump to step {count}: choose from 0 to {len(steps)}.")
-        self._move(steps, count)
-
-    def _record(self, step: Step) -> Step:
-        self._move((*self.steps, step), len(self.steps) + 1)
-        return step
-
-    def _move(self, steps: tuple[Step, ...], applied: int) -> None:
-        self._history = (steps, applied)
-        self._notify()
-
-    def _notify(self) -> None:
-        for observer in list(self._observers):
-            observer()
+    def cut(self, what: Any, inputs: Any = None) -> Program:
+        """Some nodes, or a module, as a program of their own with their real inputs."""
+        return cut(self.program, what, None if inputs is None else as_inputs(inputs))
 
     # -------------------------------------------------------------------------------- rules
 
     def find(self, action: Action, *, within: str | None = None) -> Found:
         """Where a pass or rule would apply; ``.refusals`` says where it nearly would."""
-        self.program.check_module(within or "")
-        return search.search(as_pass(action), search.program_scopes(self.program), within=within)
+        self._remember(action)
+        return search.search_program(as_pass(action), self.program, within)
 
     def why_not(self, action: Action, at: Node | str | None = None) -> Refusal:
         """The nearest miss that involves the node ``at``, or the nearest of all."""
+        self._remember(action)
         node = None if at is None else self.program.node(at)
         return search.why_not(as_pass(action), search.program_scopes(self.program), node)
 
@@ -131,33 +116,20 @@ class Surgery:
 
         ``at`` takes matches from ``find``, or the nodes at which they end.
         """
-        program, chosen = self.program, as_pass(action)
-        if at is None:
-            found = self.find(chosen, within=within)
-            arguments: dict[str, Any] = {"within": within} if within else {}
-        elif within is not None:
-            raise SurgeryError("Pass within= or at=, not both.")
-        else:
-            found = search.search_at(chosen, program, _several(at))
-            names = [program.names[match.root] for match in found]
-            arguments = {"at": names[0] if len(names) == 1 else names}
-        broken = next((refusal for refusal in found.refusals if refusal.error), None)
-        if broken is not None and not found:
+        self._remember(action)
+        step = _step(self.program, action, within, at)
+        broken = next((refusal for refusal in step.refusals if refusal.error), None)
+        if broken is not None and not step.matches:
             warnings.warn(f"Nothing was rewritten. {broken}", SurgeryWarning, stacklevel=2)
-        after, sites = rewrite(program, found.matches)
-        code = _call("apply", _spelled(action), **arguments)
-        step = Step(
-            chosen.name,
-            program,
-            after,
-            found.matches,
-            found.refusals,
-            sites,
-            chosen,
-            arguments,
-            code,
-        )
         return self._record(step)
+
+    def _remember(self, action: Any) -> None:
+        """Keep the user's own rules for the workbench; a redefined one replaces its namesake."""
+        for each in action if isinstance(action, list | tuple) else [action]:
+            own = isinstance(each, Pass | Rule) and not script.spelled(each).startswith("passes.")
+            if own and self.rules.get(each.name) is not each:
+                self.rules[each.name] = each
+                self._notify()
 
     # -------------------------------------------------------------------------------- edits
 
@@ -209,7 +181,7 @@ class Surgery:
         program, node = self.program, self.program.node(node)
         arguments = {"node": node.name, "name": name or node.name}
         after = edits.exposing(program, node, arguments["name"])
-        code = _call("expose", **arguments)
+        code = script.call("expose", **arguments)
         return self._record(
             Step("expose", program, after, action="expose", arguments=arguments, code=code)
         )
@@ -224,14 +196,48 @@ class Surgery:
         }
         if accuracy != "rounding":
             arguments["accuracy"] = accuracy
-        code = _call(edit, **arguments)
+        code = script.call(edit, **arguments)
         return self._record(Step(edit, program, after, (match,), (), sites, edit, arguments, code))
+
+    # ------------------------------------------------------------------------------ measure
+
+    def verify(self, *, device: Any = None, inputs: Any = None) -> Report:
+        """Check every rewritten site against float64, on the GPU when there is one."""
+        self.last_report = verify(self.original, self.steps, device=device, inputs=inputs)
+        self._notify()
+        return self.last_report
+
+    def profile(self, *, device: Any = None, inputs: Any = None) -> Profile:
+        """Time the program after each step, and say where the time goes."""
+        self.last_profile = profile(self.original, self.steps, device=device, inputs=inputs)
+        self._notify()
+        return self.last_profile
+
+    def optimize(
+        self,
+        *,
+        lossy: bool = False,
+        device: Any = None,
+        inputs: Any = None,
+        cuda_graph: bool = False,
+    ) -> Optimization:
+        """Apply the built-in passes, keeping those that verify and are no slower on the device.
+
+        ``lossy`` admits FP8. ``cuda_graph`` judges speed as ``module(cuda_graph=True)`` has it.
+        """
+        result = optimize(
+            self.program, _step, lossy=lossy, device=device, inputs=inputs, cuda_graph=cuda_graph
+        )
+        if result.steps:
+            steps = (*self.steps, *result.steps)
+            self._move(steps, len(steps))
+        return result
 
     # ------------------------------------------------------------------------------- export
 
-    def module(self) -> nn.Module:
+    def module(self, *, cuda_graph: bool = False) -> nn.Module:
         """The current program as a module that is called like the original."""
-        return ProgramModule(self.program)
+        return CudaGraphModule(self.program) if cuda_graph else ProgramModule(self.program)
 
     def exported(self) -> ExportedProgram:
         return self.program.exported()
@@ -242,9 +248,15 @@ class Surgery:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the current program to a ``.pt2`` file. A failure leaves an old file whole."""
-        if Path(path).suffix != ".pt2":
-            raise ExportError(f"Cannot tell the format of {path}: end its name with .pt2.")
-        files.save_pt2(self.program, path)
+        suffix = Path(path).suffix
+        if suffix == ".html":
+            from fxsurgery.view.report import save_report
+
+            save_report(self, path)
+        elif suffix == ".pt2":
+            files.save_pt2(self.program, path)
+        else:
+            raise ExportError(f"Cannot tell the format of {path}: end its name with .pt2 or .html.")
         return Path(path)
 
 
@@ -252,20 +264,19 @@ def _several(places: Any) -> list[Any]:
     return [places] if isinstance(places, Match | Node | str) else list(places)
 
 
-def _spelled(action: Any) -> str:
-    if isinstance(action, list | tuple):
-        return f"[{', '.join(map(_spelled, action))}]"
-    if isinstance(action, Pass):
-        built_in = passes.BUILTIN.get(action.name)
-        return ("passes." if built_in and built_in.build is action.build else "") + repr(action)
-    return action.name if isinstance(action, Rule) else name_of(action)
-
-
-def _call(method: str, /, *spelled: str, **arguments: Any) -> str:
-    def source(value: Any) -> str:
-        if isinstance(value, Node):
-            return f"s.program.node({value.name!r})"
-        return name_of(value).replace("<lambda>", "...") if callable(value) else repr(value)
-
-    given = [*spelled, *(f"{name}={source(value)}" for name, value in arguments.items())]
-    return f"s.{method}({', '.join(given)})"
+def _step(program: Program, action: Any, within: str | None = None, at: Any = None) -> Step:
+    chosen = as_pass(action)
+    if at is None:
+        found = search.search_program(chosen, program, within)
+        arguments: dict[str, Any] = {"within": within} if within else {}
+    elif within is not None:
+        raise SurgeryError("Pass within= or at=, not both.")
+    else:
+        found = search.search_at(chosen, program, _several(at))
+        names = [program.names[match.root] for match in found]
+        arguments = {"at": names[0] if len(names) == 1 else names}
+    after, sites = rewrite(program, found.matches)
+    code = script.call("apply", script.spelled(action), **arguments)
+    return Step(
+        chosen.name, program, after, found.matches, found.refusals, sites, chosen, arguments, code
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -68,12 +68,15 @@ class ProgramModule(nn.Module):
             self._check(given)
         remaining = iter(given)
         inputs = [next(remaining) if slot is None else getattr(*slot) for slot in self._slots]
-        results = self._lifted(*inputs)
+        results = self._run(inputs)
         if self._writes:
             with torch.no_grad():
                 for result, target in self._writes:
                     inputs[target].copy_(results[result])
         return pytree.tree_unflatten([results[i] for i in self._returned], self._calling.out_spec)
+
+    def _run(self, inputs: list[Any]) -> Sequence[Any]:
+        return self._lifted(*inputs)
 
     def _check(self, given: list[Any]) -> None:
         key = tuple((v.shape, v.dtype) if isinstance(v, torch.Tensor) else repr(v) for v in given)

@@ -1,0 +1,176 @@
+"""Try the pass library on a program, and keep what verifies and costs no time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fxsurgery import passes
+from fxsurgery.errors import SurgeryError
+from fxsurgery.ir.program import Program
+from fxsurgery.ir.table import Table, Tabular
+from fxsurgery.measure import replay, running, timing
+from fxsurgery.measure.timing import Timing
+from fxsurgery.measure.verify import verify
+from fxsurgery.progress import progress
+from fxsurgery.rewrite import Pass, Step
+
+
+class Candidate(NamedTuple):
+    """Passes that are judged together. One that merely swaps a kernel must win to stay."""
+
+    passes: tuple[Pass, ...]
+    must_gain: bool = False
+
+
+def _candidates(lossy: bool) -> Iterator[Candidate]:
+    kernels = dict.fromkeys(rule.name for rule in passes.replace_with_triton.rules)
+    others = [name for name in kernels if name != "attention"]
+    yield Candidate((passes.fuse_sdpa, passes.simplify_attention))
+    yield Candidate((passes.fuse_rms_norm,))
+    yield Candidate((passes.fuse_rope,))
+    yield Candidate((passes.replace_with_triton(only=others),))
+    yield Candidate((passes.merge_linears,))
+    yield Candidate((passes.replace_with_triton(only="attention"),), must_gain=True)
+    yield Candidate((passes.fuse_quant,))
+    if lossy:
+        yield Candidate((passes.quantize_fp8, passes.fuse_quant), must_gain=True)
+    yield Candidate((passes.cleanup,))
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of some steps, and the time of a call without and with them."""
+
+    steps: tuple[Step, ...]
+    kept: bool
+    reason: str
+    before: Timing
+    after: Timing
+
+    @property
+    def name(self) -> str:
+        return " + ".join(repr(step.action) for step in self.steps)
+
+
+@dataclass(frozen=True, repr=False)
+class Optimization(Tabular):
+    """The decisions of ``optimize``, in order. Passes that matched nothing are left out."""
+
+    device: str
+    decisions: tuple[Decision, ...]
+    speedup: float
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(step for each in self.decisions if each.kept for step in each.steps)
+
+    @property
+    def summary(self) -> str:
+        kept = sum(decision.kept for decision in self.decisions)
+        return (
+            f"Kept {kept} of {len(self.decisions)} changes, {self.speedup:.2f}x as fast, "
+            f"judged on {self.device}"
+        )
+
+    def _table(self) -> Table:
+        rows = [
+            (
+                each.name,
+                str(sum(len(step.matches) for step in each.steps)),
+                f"{each.before.median:.4g}",
+                f"{each.after.median:.4g}",
+                ("kept: " if each.kept else "dropped: ") + each.reason,
+            )
+            for each in self.decisions
+        ]
+        numeric = ("sites", "ms before", "ms after")
+        return Table(self.summary, ("passes", *numeric, "outcome"), rows, numeric)
+
+
+def optimize(
+    original: Program,
+    make_step: Callable[[Program, Pass], Step],
+    *,
+    lossy: bool = False,
+    device: running.Device = None,
+    inputs: Any = None,
+    cuda_graph: bool = False,
+) -> Optimization:
+    chosen = running.choose_device(original, device)
+    if cuda_graph and chosen.type != "cuda":
+        raise SurgeryError(f"cuda_graph=True needs a CUDA GPU, not {chosen}. Leave it off.")
+    if cuda_graph:
+        replay.check_recordable(original)
+    clock = _Clock(original, chosen, inputs, cuda_graph)
+    program, decisions, speedup = original, [], 1.0
+    candidates = list(_candidates(lossy))
+    with progress("optimize", len(candidates)) as advance:
+        for candidate in candidates:
+            steps = _steps(program, candidate, make_step)
+            if steps:
+                first, before, after = clock.times(program, steps[-1].after)
+                objection = _too_slow(candidate, first, before, after)
+                report = None if objection else verify(program, steps, device=chosen, inputs=inputs)
+                if report is not None and (doubts := (*report.failures, *report.unchecked)):
+                    objection = f"it does not verify at {doubts[0].site}: {doubts[0].reason}"
+                gain = f"{before.median / after.median:.2f}x as fast"
+                reason = objection or (gain if after.faster_than(before) else "no slower")
+                decisions.append(Decision(steps, not objection, reason, before, after))
+                if not objection:
+                    program, speedup = steps[-1].after, first.median / after.median
+            advance()
+    where = running.device_name(chosen) + (", replayed as a CUDA graph" if cuda_graph else "")
+    if chosen.type != "cuda":
+        where += " (no GPU: references ran in place of the kernels)"
+    return Optimization(where, tuple(decisions), speedup)
+
+
+def _steps(
+    program: Program, candidate: Candidate, make_step: Callable[[Program, Pass], Step]
+) -> tuple[Step, ...]:
+    steps: list[Step] = []
+    for each in candidate.passes:
+        step = make_step(steps[-1].after if steps else program, each)
+        if step.matches:
+            steps.append(step)
+    return tuple(steps)
+
+
+def _too_slow(candidate: Candidate, first: Timing, before: Timing, after: Timing) -> str:
+    ratio = f"{after.median / before.median:.2f}x the time"
+    if after.slower_than(before):
+        return f"{ratio}, so what was there stays"
+    if after.slower_than(first):
+        return "with it the model is slower than before optimising"
+    if candidate.must_gain and not after.faster_than(before):
+        return f"{ratio} is no clear gain, so what was there stays"
+    return ""
+
+
+class _Clock:
+    """Times a change in turn with the program before it and with the original."""
+
+    def __init__(
+        self, original: Program, device: torch.device, inputs: Any, replayed: bool
+    ) -> None:
+        self._original, self._device, self._replayed = original, device, replayed
+        self._inputs = running.input_sets(original, inputs)[0]
+
+    def times(self, before: Program, after: Program) -> Sequence[Timing]:
+        programs = list(dict.fromkeys([self._original, before, after]))
+        placed: dict[int, torch.Tensor] = {}
+        with running.measuring_on(self._device):
+            given = [timing.arguments(p, self._inputs, self._device, placed) for p in programs]
+            calls = [
+                timing.as_call(*pair, self._device) for pair in zip(programs, given, strict=True)
+            ]
+            if self._replayed:
+                recordings = [replay.recorded(call, self._device) for call in calls]
+                measured = timing.time_calls([g.replay for g, _ in recordings], self._device)
+            else:
+                measured = timing.time_calls(calls, self._device)
+        return measured[0], measured[-2], measured[-1]
