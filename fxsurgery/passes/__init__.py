@@ -3,9 +3,43 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from fxsurgery.passes.cleanup import cleanup
 from fxsurgery.passes.decompose_sdpa import decompose_sdpa
+from fxsurgery.passes.fuse_quant import fuse_quant
+from fxsurgery.passes.fuse_rms_norm import fuse_rms_norm
+from fxsurgery.passes.fuse_rope import fuse_rope
+from fxsurgery.passes.fuse_sdpa import fuse_sdpa
+from fxsurgery.passes.merge_linears import merge_linears
+from fxsurgery.passes.quantize_fp8 import calibrate, quantize_fp8
+from fxsurgery.passes.replace_with_triton import replace_with_triton
+from fxsurgery.passes.simplify_attention import simplify_attention
 from fxsurgery.rewrite import Pass
 
-BUILTIN: Mapping[str, Pass] = MappingProxyType({each.name: each for each in (decompose_sdpa,)})
+_PASSES = (
+    cleanup,
+    decompose_sdpa,
+    fuse_sdpa,
+    simplify_attention,
+    replace_with_triton,
+    fuse_rms_norm,
+    fuse_rope,
+    merge_linears,
+    quantize_fp8,
+    fuse_quant,
+)
+BUILTIN: Mapping[str, Pass] = MappingProxyType({each.name: each for each in _PASSES})
 
-__all__ = ["BUILTIN", "decompose_sdpa"]
+__all__ = [
+    "BUILTIN",
+    "calibrate",
+    "cleanup",
+    "decompose_sdpa",
+    "fuse_quant",
+    "fuse_rms_norm",
+    "fuse_rope",
+    "fuse_sdpa",
+    "merge_linears",
+    "quantize_fp8",
+    "replace_with_triton",
+    "simplify_attention",
+]

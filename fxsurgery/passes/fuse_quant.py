@@ -1,0 +1,138 @@
+"""A quantisation joins the kernel that computes its input."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxsurgery import ops
+from fxsurgery.ops.preconditions import known
+from fxsurgery.passes._gates import read_gate
+from fxsurgery.passes._norms import read_add_norm, read_norm
+from fxsurgery.passes._quantizers import QUANTIZERS, quantized_value, read_quantization
+from fxsurgery.passes._reading import call_if_fit
+from fxsurgery.passes._serving import OUR_OPS, serving_rule
+from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, require, rule
+
+
+class _Output(NamedTuple):
+    """Which result an old node gets, and in what form. A size of None is the input's."""
+
+    role: str
+    shape: tuple[int | None, ...]
+    dtype: torch.dtype
+
+
+def fused(
+    kernel: tuple[Callable[..., Any], Callable[..., str | None]],
+    tensors: Sequence[Any],
+    scale: Tensor | float | None,
+    options: Sequence[Any],
+    outputs: Sequence[_Output],
+    may_store: bool,
+) -> list[Tensor]:
+    x = tensors[0]
+    if isinstance(scale, int | float):
+        scale = torch.full((), scale, dtype=torch.float32, device=x.device)
+        scale = precomputed(scale, "scale") if may_store else scale
+    values = call_if_fit(*kernel, *tensors, scale, *options)
+    by_role = dict(zip(("codes", "scale", "sum"), values, strict=False))
+    found = []
+    for role, sizes, dtype in outputs:
+        shape = [x.shape[axis] if size is None else size for axis, size in enumerate(sizes)]
+        value = x.new_zeros(shape, dtype=dtype) if role == "zero" else by_role[role]
+        if _sizes(value, x) != sizes:
+            value = value.reshape(shape)
+        found.append(value if value.dtype == dtype else value.to(dtype))
+    return found
+
+
+def _sizes(value: Tensor, x: Tensor) -> tuple[int | None, ...]:
+    """The shape without its dynamic sizes, which a replacement must read from its inputs."""
+
+    def spelled(axis: int, size: Any) -> int | None:
+        if isinstance(size, int):
+            return size
+        return None if axis < x.dim() and known(size == x.shape[axis]) else -1
+
+    return tuple(spelled(axis, size) for axis, size in enumerate(value.shape))
+
+
+def _quantizers(at: Cursor) -> dict[Node, list[Node]]:
+    """For each value, the nodes that quantise it: torchao has one for each linear that reads it."""
+    if _quantizers not in at.memo:
+        found = at.memo[_quantizers] = defaultdict(list)
+        for node in sorted(node for name in QUANTIZERS for node in at.graph.calls_of(name)):
+            if (x := quantized_value(at, node)) is not None:
+                found[x].append(node)
+    return at.memo[_quantizers]
+
+
+def _propose(
+    at: Cursor,
+    x: Node,
+    kernel: tuple[Any, Any],
+    tensors: Sequence[Any],
+    options: Sequence[Any],
+    sums: Sequence[Node] = (),
+) -> Proposal:
+    first, *others = (read_quantization(at, node, x) for node in _quantizers(at)[x])
+    require(
+        all((other.scheme, other.scale) == (first.scheme, first.scale) for other in others),
+        f"{x.name} is quantised in more than one way, so it would be computed twice",
+    )
+    roles = {node: role for each in (first, *others) for node, role in each.outputs.items()}
+    roles.update(dict.fromkeys(sums, "sum"))
+    outputs = [
+        _Output(role, _sizes(at.value(node), at.value(x)), at.value(node).dtype)
+        for node, role in roles.items()
+    ]
+    arguments = (kernel, tensors, first.scale, (*options, str(first.scheme)), outputs)
+    may_store = at.graph.weights is not None
+    return at.replace(fused, *arguments, may_store, outputs=list(roles), exclusive=True)
+
+
+@rule(root=QUANTIZERS)
+def gated_quantize(at: Cursor) -> Proposal | None:
+    """SwiGLU or GeGLU, then quantise."""
+    x = quantized_value(at, at.node)
+    if x is None or (gate := read_gate(at, x)) is None:
+        return None
+    kernel = ops.gated_quantize, ops.gated_quantize_unfit
+    return _propose(at, x, kernel, (gate.gate, gate.up), (gate.activation,))
+
+
+@rule(root=QUANTIZERS)
+def add_rms_norm_quantize(at: Cursor) -> Proposal | None:
+    """A residual add and RMSNorm, then quantise."""
+    x = quantized_value(at, at.node)
+    if x is None or (norm := read_add_norm(at, x)) is None:
+        return None
+    kernel = ops.add_rms_norm_quantize, ops.add_rms_norm_quantize_unfit
+    tensors = norm.x, norm.residual, norm.weight
+    return _propose(at, x, kernel, tensors, (norm.eps, norm.gain), norm.sums)
+
+
+@rule(root=QUANTIZERS)
+def rms_norm_quantize(at: Cursor) -> Proposal | None:
+    """RMSNorm, then quantise."""
+    x = quantized_value(at, at.node)
+    if x is None or (norm := read_norm(at, x)) is None:
+        return None
+    kernel = ops.rms_norm_quantize, ops.rms_norm_quantize_unfit
+    return _propose(at, x, kernel, (norm.x, norm.weight), (norm.eps, norm.gain))
+
+
+@make_pass
+def fuse_quant(serving_ops: Sequence[Any] = OUR_OPS) -> list[Rule]:
+    """Fuse each FP8 or int8 quantisation into the gated activation or RMSNorm before it.
+
+    ``serving_ops`` names a serving engine's ``silu_and_mul``, ``static_scaled_fp8_quant`` and
+    ``silu_and_mul_quant``.
+    """
+    return [gated_quantize, add_rms_norm_quantize, rms_norm_quantize, serving_rule(serving_ops)]

@@ -1,0 +1,147 @@
+"""Linears become FP8 products, with the quantisation of their inputs left in sight."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from fxsurgery import ops
+from fxsurgery.errors import RuleError
+from fxsurgery.passes._linears import LINEARS, as_given, read_linear, require_fit
+from fxsurgery.passes._reading import call_if_fit
+from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, require, rule
+
+_FLOOR = 1e-12  # A row of zeros would otherwise get the scale 0, and NaN for codes.
+_PER_ROW = ops.QuantScheme("fp8_e4m3", "token", amax_floor=_FLOOR)
+_STATIC = ops.QuantScheme("fp8_e4m3", "static")
+
+
+def fp8_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    flattened: bool,
+    amax: float | None,
+) -> Tensor:
+    if amax is None:
+        codes, scale = call_if_fit(ops.quantize, ops.quantize_unfit, x, None, str(_PER_ROW))
+    else:
+        unit = max(amax, _FLOOR) / _STATIC.highest
+        scale = precomputed(torch.full((), unit, dtype=torch.float32, device=x.device), "x_scale")
+        codes, _ = call_if_fit(ops.quantize, ops.quantize_unfit, x, scale, str(_STATIC))
+    channels = weight.t() if transposed else weight
+    weight_codes, weight_scale = ops.quantize.reference(channels, None, str(_PER_ROW))
+    result = call_if_fit(
+        ops.scaled_linear,
+        ops.scaled_linear_unfit,
+        codes,
+        scale,
+        precomputed(weight_codes, "weight_codes"),
+        precomputed(weight_scale.squeeze(-1), "weight_scale"),
+        bias,
+        x.dtype,
+    )
+    return as_given(result, flattened)
+
+
+@make_pass
+def quantize_fp8(
+    skip: str | Sequence[str] = (), amax: Mapping[str, float] | None = None
+) -> list[Rule]:
+    """Turn linears into FP8 products: per-channel weights, per-token activations. Lossy.
+
+    ``skip`` names modules to leave alone, as globs. With ``amax``, from ``passes.calibrate``,
+    each linear's input gets a static scale.
+    """
+    globs = list(skip) if isinstance(skip, list | tuple) else [skip]
+    if not all(isinstance(glob, str) and glob for glob in globs):
+        raise RuleError(f"skip={skip!r:.80} must list module paths or globs, such as '*.o_proj'.")
+    if amax is not None and not (
+        isinstance(amax, Mapping)
+        and all(isinstance(top, int | float) and 0 <= top < math.inf for top in amax.values())
+    ):
+        raise RuleError(
+            "amax must give a finite magnitude for each weight's name. "
+            "Measure them with passes.calibrate(s.program, inputs)."
+        )
+
+    @rule(root=LINEARS, accuracy="lossy")
+    def linear_to_fp8(at: Cursor) -> Proposal | None:
+        linear = read_linear(at, at.node)
+        if linear is None or any(at.graph.is_within(at.node, str(glob)) for glob in globs):
+            return None
+        require_fit(at, linear)
+        require(at.graph.dialect.name != "edge", "ExecuTorch's edge dialect has no FP8")
+        largest = None
+        if amax is not None:
+            name = _weight_name(at.program, linear.weight)
+            require(name in amax, f"amax has no entry for {name}: calibrate the current program")
+            largest = float(amax[name])
+        return at.replace(fp8_linear, *linear, largest, share=True)
+
+    return [linear_to_fp8]
+
+
+def _weight_name(program: Any, weight: Node) -> str:
+    """The state-dict key of a weight, or of what it is a view or a cast of."""
+    while weight.all_input_nodes:
+        weight = weight.all_input_nodes[0]
+    spec = program.input_specs.get(weight.name) if program else None
+    return str(spec.target) if spec and spec.target else weight.name
+
+
+class _Magnitudes(fx.Interpreter):
+    """Notes the largest magnitude that meets each weight in a product."""
+
+    def __init__(self, program: Any) -> None:
+        super().__init__(program.graph_module)
+        self.extra_traceback = False
+        self._program = program
+        self.largest: dict[str, float] = defaultdict(float)
+
+    def run_node(self, n: Node) -> Any:
+        if n.target in LINEARS:
+            operands: Any = n.args[1:] if n.target is torch.ops.aten.addmm.default else n.args
+            values, weight = self.env[operands[0]], operands[1]
+            name = _weight_name(self._program, weight)
+            if name != weight.name and values.numel():
+                top = float(values.abs().amax())
+                if not math.isfinite(top):
+                    raise RuleError(f"The input of {n.name} holds {top}. Calibrate on other data.")
+                self.largest[name] = max(self.largest[name], top)
+        return super().run_node(n)
+
+
+def calibrate(program: Any, inputs: Iterable[Any]) -> dict[str, float]:
+    """The largest input magnitude of each linear, by its weight's name, for ``quantize_fp8``.
+
+    Each of ``inputs`` is one call's: a tensor, a tuple of arguments, a mapping of keywords
+    (a tokenizer's output), or ``(args, kwargs)``.
+    """
+    if not hasattr(program, "flat_inputs") or isinstance(inputs, Tensor | Mapping):
+        raise RuleError("Write passes.calibrate(s.program, [first_inputs, second_inputs, ...]).")
+    magnitudes, calls = _Magnitudes(program), 0
+    for given in inputs:
+        with torch.no_grad():
+            magnitudes.run(*program.flat_inputs(_as_call(given)), enable_io_processing=False)
+        calls += 1
+    if not calls:
+        raise RuleError("There is nothing to calibrate on: give the inputs of at least one call.")
+    return dict(magnitudes.largest)
+
+
+def _as_call(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(given, Mapping):
+        return (), dict(given)
+    if not isinstance(given, tuple):
+        return (given,), {}
+    if len(given) == 2 and isinstance(given[0], tuple) and isinstance(given[1], Mapping):
+        return given[0], dict(given[1])
+    return given, {}

@@ -1,0 +1,101 @@
+"""Small random Hugging Face models through every pass, alone and in turn."""
+
+import functools
+
+import pytest
+import torch
+
+from fxsurgery import passes
+from fxsurgery.ir import nodes
+from tests.passes.support import BF16, sqnr
+from tests.support import assert_same, family_surgery, reloaded
+
+FAMILIES = ("Llama", "Qwen3", "Gemma", "Mistral", "GPT2", "Bert", "ViT", "T5")
+# Matches in two layers, in the order of FAMILIES. T5 has two in its encoder and two in its decoder.
+ALONE = {
+    "decompose_sdpa": (2, 2, 2, 2, 2, 2, 2, 6),
+    "replace_with_triton": (4, 4, 4, 4, 7, 7, 7, 6),
+    "fuse_rms_norm": (5, 9, 5, 5, 0, 0, 0, 12),
+    "fuse_rope": (4, 4, 4, 4, 0, 0, 0, 0),
+    "merge_linears": (4, 4, 4, 4, 0, 2, 2, 6),
+    "quantize_fp8": (15, 15, 15, 15, 9, 13, 13, 33),
+    "fuse_quant": (0, 0, 0, 0, 0, 0, 0, 0),
+}
+LOSSLESS = ("merge_linears", "fuse_rms_norm", "fuse_rope", "replace_with_triton")
+IN_TURN = {
+    **{name: ALONE[name] for name in LOSSLESS},
+    "quantize_fp8": (9, 9, 9, 9, 9, 9, 9, 23),
+    "fuse_quant": (7, 7, 7, 7, 0, 0, 0, 10),
+}
+FP8_DB = 18  # FP8's error adds up over the layers of a random model.
+
+
+def outputs(s, module=None):
+    args, kwargs = s.program.example_inputs
+    with torch.no_grad():
+        return (module or s.module())(*args, **kwargs)
+
+
+@functools.cache
+def original(family):
+    return outputs(family_surgery(family))
+
+
+@pytest.mark.parametrize("name", passes.BUILTIN)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_pass_alone(family, name):
+    s = family_surgery(family)
+    step = s.apply(passes.BUILTIN[name])
+    assert len(step.matches) == ALONE[name][FAMILIES.index(family)], step
+    if name == "quantize_fp8":
+        assert sqnr(outputs(s), original(family)) > FP8_DB
+    elif step.matches:
+        assert_same(outputs(s), original(family))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_passes_in_turn(family):
+    s = family_surgery(family)
+    for name, counts in IN_TURN.items():
+        before = outputs(s)
+        step = s.apply(passes.BUILTIN[name])
+        assert len(step.matches) == counts[FAMILIES.index(family)], step
+        if name == "quantize_fp8":
+            assert sqnr(outputs(s), before) > FP8_DB
+        else:
+            assert_same(outputs(s), before)
+    assert_same(outputs(s, reloaded(s)), outputs(s))
+
+
+def moves_memory(node):
+    value, first = nodes.value_of(node), nodes.value_of(node.all_input_nodes[0])
+    if nodes.op_name(node) == "reshape":  # It copies unless the strides allow a view.
+        like = torch.empty_strided(first.shape, first.stride())
+        return like.reshape(value.shape).data_ptr() != like.data_ptr()
+    views = ("getitem", "view", "transpose", "unsqueeze", "expand", "split_with_sizes", "alias")
+    return nodes.op_name(node) not in views
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        [*LOSSLESS, "quantize_fp8", "fuse_quant"],
+        ["quantize_fp8", "fuse_quant", *reversed(LOSSLESS)],
+        ["replace_with_triton", "quantize_fp8", "merge_linears", "fuse_quant", "fuse_rope"],
+    ],
+    ids=lambda order: order[0],
+)
+def test_a_llama_layer_ends_as_kernels_and_views_in_any_order(order):
+    s = family_surgery("Llama", BF16)
+    for name in ("simplify_attention", *order):
+        s.apply(passes.BUILTIN[name])
+    layer = [
+        nodes.op_name(node).removeprefix("fxsurgery.")
+        for node in s.program.graph.nodes
+        if nodes.is_within(nodes.module_path(node), "model.layers.1") and moves_memory(node)
+    ]
+    assert layer == [
+        *("add_rms_norm_quantize", "scaled_linear", "rope", "rope", "attention"),
+        *("quantize", "scaled_linear"),
+        *("add_rms_norm_quantize", "scaled_linear", "gated_quantize", "scaled_linear"),
+    ]
