@@ -63,13 +63,12 @@ class Visitor(Runner):
                 given = list(on_device([held[need] for need in sides.needs], self.device))
                 self._visit(site, sides, given, self._taken)
                 self._unreported += self._visits[site] == 1
-            if node.graph is self._step.before.graph:
-                self._report()
-        if self._unreported and node.graph is self._step.before.graph:
-            self._report()
+            self._report(node)
+        self._report(node)
 
-    def _report(self) -> None:
-        while self._unreported:
+    def _report(self, node: Node) -> None:
+        # In a nested graph, a listener's cancellation would pass for the operator's error.
+        while self._unreported and node.graph is self._step.before.graph:
             self._unreported -= 1
             self._advance()
 

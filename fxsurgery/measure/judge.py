@@ -243,8 +243,10 @@ class Trial:
 
     def _must_be_identical(self, index: int, new: Any) -> bool:
         sides, old = self._sides, self._old[index]
-        if sides.site.accuracy != "exact" or not Truth(old).distance(new).worst:
+        if sides.site.accuracy != "exact" or identical(old, new):
             return False
+        if not Truth(old).distance(new).worst:
+            return False  # They differ only where NaN and infinity have been judged already.
         if sides.new.rounded and sides.step.before.device != self._device:
             return False  # The new weights were computed by another device's operators.
         return identical(old, self._run(Runner(self._device), sides.old)[index])

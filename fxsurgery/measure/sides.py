@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from torch import fx
 from torch.fx import GraphModule, Node
 
 from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite.step import Site, Step
 
@@ -46,72 +48,96 @@ class Side:
 
 
 class Sides:
-    """``needs`` are the nodes of the old program whose values feed both sides."""
+    """``needs`` are the nodes of the old program whose values feed both sides.
+
+    ``meant`` is the new side with its new weights still to be computed, where a rule spelled that.
+    """
 
     def __init__(self, step: Step, site: Site) -> None:
         self.step, self.site = step, site
-        before = site.before
-        self.needs = [*before.inputs, *before.captured]
-        self._after_reads = [*site.after.inputs, *site.after.captured]
-        known = {node.name: node for node in graphs.placeholders(before.outputs[0].graph)}
-        if not site.graph:  # A foreign pass may have renamed the inputs.
-            names = map(str, step.after.user_inputs)
-            known.update(zip(names, step.before.user_inputs, strict=False))
-        self._old_count = len(self.needs)
-        self._after_sources = [
-            self._source(position, node, known) for position, node in enumerate(self._after_reads)
-        ]
+        match, after = site.match, site.after
+        inputs: list[Any] = list(site.before.inputs)
+        if match and not all(output in step.after.names for output in after.outputs):
+            graph_module, feeds = match.replacement, inputs  # A result had no reader.
+        else:
+            graph_module = after.extract()
+            feeds = [*site.before.inputs, *map(self._captured, after.captured)]
 
-    def _source(self, position: int, node: Node, known: Mapping[str, Node]) -> Any:
-        site = self.site
-        is_input = position < len(site.after.inputs)
-        is_weight = not site.graph and node.op == "placeholder"
-        if is_weight and node.name in self.step.after.weights and not is_input:
-            return self.step.after.weights[node.name]
-        if is_input:
-            return position
-        if known[node.name] not in self.needs:
-            self.needs.append(known[node.name])
-        return self.needs.index(known[node.name])
+        self._before = self._common_ground(_read(graph_module, feeds))
+        self.needs = [*self._before.inputs, *self._before.captured]
+        self.old = Side(self._before.extract(), tuple(range(len(self.needs))))
+        self.new = self.meant = self._side(graph_module, feeds)
+        if match and self.new.rounded:
+            self.meant = self._side(match.replacement, inputs)
 
-    @cached_property
-    def old(self) -> Side:
-        return Side(self.site.before.extract(), tuple(range(self._old_count)))
+    def _captured(self, placeholder: Node) -> Any:
+        """A weight of the new program, or the old program's node for any other placeholder."""
+        old, new = self.step.before, self.step.after
+        if not self.site.graph and placeholder.name in new.weights:
+            return new.weights[placeholder.name]
+        position = graphs.placeholders(placeholder.graph).index(placeholder)
+        if self.site.graph:
+            return graphs.placeholders(self.site.before.outputs[0].graph)[position]
+        return old.user_inputs[new.user_inputs.index(placeholder)]
 
-    @cached_property
-    def new(self) -> Side:
-        kept = {id(weight) for weight in self.step.before.weights.values()}
+    def _common_ground(self, new_reads: Sequence[Any]) -> Region:
+        """The old region, moved to start where the two sides part.
+
+        A rule may reuse a value from elsewhere. That value has been rounded, so both sides must
+        be computed from what it shares with the old one.
+        """
+        before, constants = self.site.before, self.step.before.constants
+        old_reads = {source for node in before.nodes for source in node.all_input_nodes}
+        reused = {
+            node
+            for node in new_reads
+            if nodes.is_tensor(node) and node.name not in constants and node not in old_reads
+        }
+        if self.site.match is None or reused <= set(before.outputs):
+            return before
+        readers: dict[Node, set[str]] = defaultdict(set)
+        for side, starts in (("old", before.outputs), ("new", new_reads)):
+            for node in starts:
+                if isinstance(node, Node):
+                    readers[node].add(side)
+        shared: list[Node] = []
+        while readers:
+            latest = max(readers)
+            sides = readers.pop(latest)
+            ends = latest.op != "call_function" or nodes.is_random(latest)
+            if ends or len(sides) == 2 or all(others == sides for others in readers.values()):
+                shared.append(latest)
+                continue
+            for source in latest.all_input_nodes:
+                if source.op != "get_attr" and source.name not in constants:
+                    readers[source] |= sides
+        return Region(tuple(reversed(shared)), before.outputs)
+
+    def _side(self, graph_module: GraphModule, feeds: Sequence[Any]) -> Side:
+        if self._before is not self.site.before:
+            graph_module, feeds = _fed_from(self._before.inputs, graph_module, feeds)
+        self.needs += dict.fromkeys(f for f in feeds if isinstance(f, Node) and f not in self.needs)
+        sources = tuple(self.needs.index(f) if isinstance(f, Node) else f for f in feeds)
+        kept = self.step.before.weights.values()
         rounded = frozenset(
             position
-            for position, source in enumerate(self._after_sources)
-            if not isinstance(source, int) and id(source) not in kept
+            for position, feed in enumerate(feeds)
+            if not isinstance(feed, Node) and not any(feed is weight for weight in kept)
         )
-        return Side(self.site.after.extract(), tuple(self._after_sources), rounded)
-
-    @cached_property
-    def meant(self) -> Side:
-        """The new side with its new weights still to be computed, where the rule spelled that."""
-        match = self.site.match
-        if match is None or not self.new.rounded:
-            return self.new
-        return Side(match.replacement, tuple(range(len(self.site.before.inputs))))
+        return Side(graph_module, sources, rounded)
 
     def free(self, varying: set[Node]) -> list[int]:
         """Positions of the activations about which nothing was proved."""
         site = self.site
+        if self._before is not site.before:
+            return []  # Its inputs may follow from each other.
         fixed = site.match.fixed if site.match else ()
-        count = len(site.before.inputs)
-        old, new = (_read(side.graph_module)[:count] for side in (self.old, self.new))
-        live = [i for i, node in enumerate(site.before.inputs) if node in varying]
-        # The new side takes a value from elsewhere, which would no longer fit the other inputs.
-        if any(new[i] and not old[i] for i in live):
-            return []
         return [
-            i
-            for i in live
-            if old[i]
-            and site.before.inputs[i] not in fixed
-            and site.after.inputs.count(site.after.inputs[i]) == 1
+            position
+            for position, node in enumerate(site.before.inputs)
+            if node in varying
+            and node not in fixed
+            and site.after.inputs.count(site.after.inputs[position]) == 1
         ]
 
     @cached_property
@@ -121,8 +147,36 @@ class Sides:
         return _form(self.old), _form(self.new), site.accuracy, site.budget_db
 
 
-def _read(graph_module: GraphModule) -> list[bool]:
-    return [bool(node.users) for node in graphs.placeholders(graph_module.graph)]
+def _read(graph_module: GraphModule, feeds: Sequence[Any]) -> list[Any]:
+    placeholders = graphs.placeholders(graph_module.graph)
+    return [feed for feed, node in zip(feeds, placeholders, strict=True) if node.users]
+
+
+def _fed_from(
+    inputs: tuple[Node, ...], graph_module: GraphModule, feeds: Sequence[Any]
+) -> tuple[GraphModule, list[Any]]:
+    """``graph_module`` behind the part of the old graph that computes its feeds from ``inputs``."""
+    wanted = tuple(feed for feed in _read(graph_module, feeds) if isinstance(feed, Node))
+    region = Region(inputs, wanted)
+    joined = region.extract()
+    output: Any = joined.graph.output_node()
+    computed = dict(zip(wanted, output.args[0], strict=True))
+    weights, arguments = [], []
+    for feed, placeholder in zip(feeds, graphs.placeholders(graph_module.graph), strict=True):
+        if isinstance(feed, Node):
+            arguments.append(computed.get(feed))
+            continue
+        with joined.graph.inserting_before(
+            next(n for n in joined.graph.nodes if n.op != "placeholder")
+        ):
+            arguments.append(joined.graph.node_copy(placeholder))
+        weights.append(feed)
+    results, copies = graphs.inline(graph_module.graph, arguments, output)
+    output.args = (results,)
+    for node in graph_module.graph.find_nodes(op="get_attr"):
+        copies[node].target = f"new_{node.name}"
+        setattr(joined, f"new_{node.name}", graphs.attribute(node))
+    return joined, [*inputs, *region.captured, *weights]
 
 
 def _form(side: Side) -> Hashable:

@@ -1,5 +1,7 @@
 """Every built-in pass, in an order in which each finds work."""
 
+import torch
+
 from fxsurgery import passes
 
 _ORDER = (
@@ -23,3 +25,21 @@ def apply_each_pass_alone(s):
         if s.apply(each).sites:
             yield each
         s.undo()
+
+
+def llama(layers, *, small=False, tokens=(4, 2048)):
+    """Llama-1B's shape on the GPU, with random weights and no head; or a tiny one on the CPU."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=128 if small else 2048,
+        intermediate_size=256 if small else 8192,
+        num_attention_heads=4 if small else 32,
+        num_key_value_heads=2 if small else 8,
+        vocab_size=256 if small else 128256,
+    )
+    torch.manual_seed(0)
+    with torch.device("cpu" if small else "cuda"):
+        model = transformers.LlamaModel(config).bfloat16().eval()
+        return model, (torch.randint(config.vocab_size, (2, 16) if small else tokens),)
