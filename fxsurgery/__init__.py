@@ -13,7 +13,10 @@ from fxsurgery.errors import (
     SurgeryWarning,
 )
 from fxsurgery.ir.builder import GraphBuilder, single_op_builder
+from fxsurgery.ir.diff import Diff, diff
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.query import Selection
+from fxsurgery.ir.summary import Summary
 from fxsurgery.measure.nonfinite import first_nonfinite
 from fxsurgery.measure.profile import Profile
 from fxsurgery.measure.report import Report, VerificationError
@@ -45,6 +48,7 @@ __all__ = [
     "Binding",
     "CaptureError",
     "Cursor",
+    "Diff",
     "ExportError",
     "Found",
     "GraphBuilder",
@@ -57,8 +61,10 @@ __all__ = [
     "RewriteError",
     "Rule",
     "RuleError",
+    "Selection",
     "Site",
     "Step",
+    "Summary",
     "Surgery",
     "SurgeryError",
     "SurgeryWarning",
@@ -67,6 +73,7 @@ __all__ = [
     "VerificationError",
     "Workbench",
     "demo",
+    "diff",
     "draw",
     "first_nonfinite",
     "make_pass",

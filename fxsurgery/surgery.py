@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -70,8 +71,18 @@ class Surgery(History):
 
     # ------------------------------------------------------------------------------ inspect
 
-    def select(self, op: Any = None, **tests: Any) -> Selection:
-        """Nodes by operator, ``module``, ``shape``, ``dtype``, ``name`` or ``where``."""
+    def select(
+        self,
+        op: Any = None,
+        *,
+        module: str | None = None,
+        shape: Sequence[Any] | None = None,
+        dtype: torch.dtype | None = None,
+        name: str | None = None,
+        where: Callable[[Node], Any] | None = None,
+    ) -> Selection:
+        """The nodes that pass every test given."""
+        tests = {"module": module, "shape": shape, "dtype": dtype, "name": name, "where": where}
         return select(self.program, op, **tests)
 
     def summary(
@@ -84,13 +95,13 @@ class Surgery(History):
         """Ops, parameters, FLOPs and bytes, by module or by operator."""
         return summary(self.program, by=by, within=within, depth=depth)
 
-    def diff(self, before: Program | None = None, after: Program | None = None) -> Diff:
-        """What differs between two programs: by default, the original and the current one."""
-        return diff(before or self.original, after or self.program)
+    def diff(self) -> Diff:
+        """What differs between the original and the current program."""
+        return diff(self.original, self.program)
 
-    def cut(self, what: Any, inputs: Any = None) -> Program:
-        """Some nodes, or a module, as a program of their own with their real inputs."""
-        return cut(self.program, what, None if inputs is None else as_inputs(inputs))
+    def cut(self, what: Any, *, inputs: Any = None) -> Surgery:
+        """A module, some nodes or a match, as a model of its own with its real inputs."""
+        return Surgery(cut(self.program, what, None if inputs is None else as_inputs(inputs)))
 
     # -------------------------------------------------------------------------------- rules
 

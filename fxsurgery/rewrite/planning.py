@@ -45,6 +45,12 @@ def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
     )
     _check_fragment(reader, fragment, operands, proposal.writable)
     pairs = _paired(proposal.outputs, fragment)
+    read_outside = {
+        old: new
+        for old, new in pairs.items()
+        if not all(user in dying or is_idle(user) for user in old.users)
+    }
+    pairs = read_outside or pairs
     outputs, results = tuple(pairs), tuple(pairs.values())
     private = (reader, fragment, operands, results, proposal.share)
     match = Match(rule, root, dying, inputs, outputs, proposal.fixed, *private)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch.export.graph_signature import InputKind
@@ -12,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from fxsurgery.errors import RewriteError, SurgeryError, first_line
 from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.diff import Diff, diff
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite.match import Match, counted, refusal_lines
@@ -63,6 +65,10 @@ class Step:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     code: str = ""
 
+    @cached_property
+    def diff(self) -> Diff:
+        return diff(self.before, self.after)
+
     def __repr__(self) -> str:
         sizes = f"{len(self.before.nodes)} -> {len(self.after.nodes)} nodes"
         count = len(self.matches) or len(self.sites)
@@ -89,24 +95,29 @@ def rewrite(program: Program, matches: Sequence[Match]) -> tuple[Program, list[S
         raise RewriteError(
             f"Applying {matches[0].rule.name} failed ({first_line(error)}). Nothing has changed."
         ) from error
+    live = {node for each in nested.values() for node in each.graph.nodes}
+    regions = {match: splices[match.graph].region(match) for match in matches}
     sites = [
-        Site(
-            match.rule.name,
-            match.root,
-            match.module,
-            match.before,
-            splices[match.graph].region(match),
-            match.graph,
-            match.rule.accuracy,
-            match.rule.budget_db,
-            match,
-        )
-        for match in matches
-        if match.outputs
+        _site(match, after if live.issuperset(after.outputs) else _standalone(match))
+        for match, after in regions.items()
+        if not live.isdisjoint(after.outputs)
     ]
     _drop_abandoned_weights(program, copies)
     added = _named(splices[""].weights if "" in splices else {}, program)
     return program.with_graph(graph_module, added), sites
+
+
+def _site(match: Match, after: Region) -> Site:
+    rule = match.rule
+    place = (match.root, match.module, match.before, after, match.graph)
+    return Site(rule.name, *place, rule.accuracy, rule.budget_db, match)
+
+
+def _standalone(match: Match) -> Region:
+    """The replacement apart from the graph, where a neighbour's rewrite left some of it unread."""
+    graph = match.replacement.graph
+    results: Any = graph.output_node().args[0]
+    return Region(tuple(graphs.placeholders(graph)), tuple(results))
 
 
 def _end_of_state(program: Program, graph_module: GraphModule) -> Node:
