@@ -1,0 +1,232 @@
+"""Run a rule or pass in another pass manager: torch.fx, ExecuTorch, Inductor, torch.compile."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import logging
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from fxsurgery.errors import SurgeryError
+from fxsurgery.export import compiler
+from fxsurgery.export.fingerprint import fingerprint
+from fxsurgery.ir import edge, graphs, lifting, nodes
+from fxsurgery.ir.capture import from_exported
+from fxsurgery.ir.dialect import ATEN, Dialect
+from fxsurgery.rewrite import search
+from fxsurgery.rewrite.match import Found, counted
+from fxsurgery.rewrite.passes import as_pass
+from fxsurgery.rewrite.splice import Splice
+from fxsurgery.rewrite.step import rewrite
+
+__all__ = ["Adapter", "Run", "compile_backend", "edge_pass", "fx_pass", "inductor_pass"]
+
+logger = logging.getLogger("fxsurgery.adapters")
+Folder = str | os.PathLike[str] | None
+_RUNS_REMEMBERED = 1000
+
+
+@dataclass(frozen=True)
+class Run:
+    """What an adapter did to one graph. It holds text only, so no graph is kept alive."""
+
+    matches: int
+    refusals: tuple[str, ...]
+    seconds: float
+
+
+class Adapter:
+    """What all adapters have: ``runs``, the latest last, and ``matches``, their total."""
+
+    def __init__(self, action: Any, dump: Folder = None) -> None:
+        self.action = as_pass(action)
+        self.runs: deque[Run] = deque(maxlen=_RUNS_REMEMBERED)
+        self.matches = 0
+        self.__name__ = self.action.name  # Pass managers and torch.compile log it.
+        self._dump = None if dump is None else Path(dump)
+        try:
+            if self._dump is not None:
+                self._dump.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SurgeryError(
+                f"Cannot dump graphs into {dump}: {error.strerror}. Name a folder to write to."
+            ) from error
+
+    def __repr__(self) -> str:
+        sites, seen = counted(self.matches, "site", "sites"), len(self.runs)
+        return f"<{self.action!r}: {sites} rewritten in {counted(seen, 'graph', 'graphs')}>"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # Compilers copy their settings, and the counts would go with the copy.
+
+    def _in_place(self, graph_module: GraphModule, dialect: Dialect) -> bool:
+        with self._recording(graph_module) as record:
+            found = search.search(self.action, search.scopes(graph_module, dialect))
+            for path, nested in list(graphs.nested_graphs(graph_module)):
+                if own := [match for match in found if match.graph == path]:
+                    Splice(nested, own)
+                    nested.recompile()
+            record(found, graph_module)
+        return bool(found)
+
+    @contextmanager
+    def _recording(self, before: GraphModule) -> Iterator[Callable[[Found, GraphModule], None]]:
+        path = self._dump_before(before)
+        start = time.perf_counter()
+
+        def record(found: Found, after: GraphModule) -> None:
+            run = Run(len(found), tuple(map(repr, found.refusals)), time.perf_counter() - start)
+            self.runs.append(run)
+            self.matches += run.matches
+            message = "%s: %d rewritten, %d refused, %.1f ms"
+            logger.info(message, self.__name__, run.matches, len(run.refusals), run.seconds * 1e3)
+            for refusal in found.refusals:
+                # A rule whose own code fails would otherwise just seem never to match.
+                logger.log(logging.WARNING if refusal.error else logging.DEBUG, "%r", refusal)
+            if path is not None:
+                after_path = path.with_name(path.name.removesuffix("before.py") + "after.py")
+                after_path.write_text(_source(after), encoding="utf-8")
+
+        yield record
+
+    def _dump_before(self, graph_module: GraphModule) -> Path | None:
+        """Claim the first free number, which other adapters and processes may want too."""
+        stem = re.sub(r"\W", "_", self.__name__)[:80]
+        for index in itertools.count() if self._dump else ():
+            assert self._dump is not None
+            path = self._dump / f"{stem}.{index}.before.py"
+            try:
+                with path.open("x", encoding="utf-8") as file:
+                    file.write(_source(graph_module))
+            except FileExistsError:
+                continue
+            return path
+        return None
+
+
+def _source(graph_module: GraphModule) -> str:
+    return str(graph_module.print_readable(print_output=False))
+
+
+class _FxPass(Adapter, PassBase):
+    def call(self, graph_module: GraphModule) -> PassResult:
+        _require_metadata(graph_module)
+        dialect = edge.dialect() if edge.holds_edge_ops(graph_module) else ATEN
+        return PassResult(graph_module, self._in_place(graph_module, dialect))
+
+
+def fx_pass(action: Any, *, dump: Folder = None) -> Any:
+    """A ``torch.fx`` ``PassBase`` that edits a graph of ATen or edge operators in place.
+
+    With ``dump``, each graph's code is written to that folder before and after.
+    """
+    return _FxPass(action, dump)
+
+
+def _require_metadata(graph_module: Any) -> None:
+    advice = "Make the graph with torch.export, make_fx or GraphBuilder, or open it in Surgery."
+    if not isinstance(graph_module, GraphModule):
+        raise SurgeryError(f"A {type(graph_module).__name__} is not a GraphModule. {advice}")
+    modes = set()
+    for node in graph_module.graph.nodes:
+        value = nodes.value_of(node)
+        if node.op.startswith("call") and node.users and value is None:
+            raise SurgeryError(f"Rules need meta['val'], and {node.name} has none. {advice}")
+        if isinstance(value, torch.Tensor):
+            modes.add(getattr(value, "fake_mode", None))
+    # make_fx on real tensors leaves each value in a fake mode of its own.
+    if None in modes or (len(modes) > 1 and lifting.is_flat(graph_module)):
+        lifting.refresh_metadata(graph_module)
+
+
+class _EdgePass(Adapter):
+    def __init__(self, action: Any, config: Any, dump: Folder) -> None:
+        super().__init__(action, dump)
+        self._config = config or edge.exir().EdgeCompileConfig()
+
+    def call(self, given: ExportedProgram | GraphModule) -> Any:
+        # `transform` promises a new program but hands its passes the old one's graph.
+        if isinstance(given, GraphModule):
+            copy = graphs.copy_graph_module(given, lazy=False)
+            changed = self._in_place(copy, edge.dialect(self._config))
+            return PassResult(copy if changed else given, changed)
+        program = from_exported(given, edge_config=self._config)
+        with self._recording(program.graph_module) as record:
+            found = search.search(self.action, search.program_scopes(program))
+            after, _ = rewrite(program, found.matches)
+            record(found, after.graph_module)
+        result = importlib.import_module("executorch.exir.pass_base").ExportedProgramPassResult
+        return result(after.exported() if found else given, bool(found))
+
+
+def edge_pass(action: Any, *, compile_config: Any = None, dump: Folder = None) -> Any:
+    """A pass for ExecuTorch's ``transform`` and ``to_edge_transform_and_lower``.
+
+    Give the ``compile_config`` of the program, if it is not the default one.
+    """
+    edge.exir()
+    passes = importlib.import_module("executorch.exir.pass_base")
+    # Where ExecuTorch can hand a pass the whole program, rules may read and add weights.
+    base = getattr(passes, "ExportedProgramPassBase", PassBase)
+    return type("EdgePass", (_EdgePass, base), {})(action, compile_config, dump)
+
+
+class _InductorPass(Adapter):
+    def __call__(self, graph: fx.Graph) -> None:
+        self._in_place(graph.owning_module, compiler.inductor_dialect())  # type: ignore[arg-type]
+
+    def uuid(self) -> str | None:
+        return fingerprint(self.action)
+
+
+def inductor_pass(action: Any, *, dump: Folder = None) -> Any:
+    """A pass for Inductor's ``post_grad_custom_pre_pass`` or ``post_grad_custom_post_pass``.
+
+    Its ``uuid()`` follows the rules' code, options and what they read, so the cache stays valid.
+    """
+    compiler.custom_pass_class().register(_InductorPass)
+    return _InductorPass(action, dump)
+
+
+class _CompileBackend(Adapter):
+    def __init__(self, action: Any, then: str, dump: Folder) -> None:
+        super().__init__(action, dump)
+        self._then = then
+
+    def __call__(self, graph_module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+        traced, late = compiler.traced_to_aten(graph_module, inputs), None
+        if traced is None:
+            late = inductor_pass(self.action)
+            late._in_place = self._in_place  # One record, whichever stage does the work.
+        elif self._in_place(traced, ATEN):
+            graph_module = traced
+        if self._then == "inductor":
+            return compiler.with_inductor(graph_module, inputs, late, **settings)
+        return compiler.without_code_generation(graph_module, inputs, late)
+
+
+def compile_backend(
+    action: Any, *, then: Literal["inductor", "eager"] = "inductor", dump: Folder = None
+) -> Any:
+    """A backend for ``torch.compile`` that applies the rules and ``then`` compiles or just runs.
+
+    Rules see the operators that ``Surgery`` shows, such as ``linear`` and SDPA. A graph with
+    mutating custom ops, autocast or control flow is functionalised and lowered first.
+    """
+    if then not in ("inductor", "eager"):
+        raise SurgeryError(f"then={then!r} is unknown. Choose 'inductor' or 'eager'.")
+    return _CompileBackend(action, then, dump)
