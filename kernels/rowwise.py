@@ -102,6 +102,7 @@ def _divide(x, divisor):
 def _encode(
     x,
     scale,
+    zero_point,
     code: tl.constexpr,
     LOWEST: tl.constexpr,
     NARROW: tl.constexpr,
@@ -116,9 +117,13 @@ def _encode(
         quotient = _divide(x.to(tl.float32), scale)
     quotient = quotient.to(working).to(tl.float32)
     if code == tl.int8:
-        quotient = tl.clamp(tl.where(quotient == quotient, quotient, 0.0), LOWEST, 127.0)
+        offset = tl.cast(zero_point, tl.float32)
+        quotient = tl.where(quotient == quotient, quotient, 0.0)
+        quotient = tl.clamp(quotient, LOWEST - offset, 127.0 - offset)
         # Adding 1.5 * 2**23 rounds to the nearest even integer and leaves it in the low bits.
-        codes = (quotient + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        codes = ((quotient + 12582912.0).to(tl.int32, bitcast=True) + offset.to(tl.int32)).to(
+            tl.int8
+        )
     else:
         if not HOPPER:
             # On Ada, Triton truncates to float16 first. A sticky bit keeps that from making a tie.
@@ -148,6 +153,7 @@ def rowwise_kernel(
     weight_step,
     bias_step,
     eps,
+    zero_point,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLIT_ROWS: tl.constexpr,
@@ -210,7 +216,8 @@ def rowwise_kernel(
                 largest = tl.max(_magnitude_bits(y), 2, keep_dims=True)
             scale_dtype: tl.constexpr = y.dtype if NARROW_SCALE else tl.float32
             scale = _scale_for(largest, scale_dtype, AMAX_FLOOR, DIVISOR, SCALE_FLOOR)
-        codes = _encode(y, scale, out.dtype.element_ty, LOWEST, NARROW_QUOTIENT, RECIPROCAL, HOPPER)
+        code: tl.constexpr = out.dtype.element_ty
+        codes = _encode(y, scale, zero_point, code, LOWEST, NARROW_QUOTIENT, RECIPROCAL, HOPPER)
         tl.store(out + dense, tl.reshape(codes, (ROWS, BLOCK)), inside)
 
         if SCALING == "token":

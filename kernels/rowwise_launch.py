@@ -100,9 +100,11 @@ def _plan(
     # An empty input still has a scale to write, so there is always one program.
     down = (ceil_div(rows, tile.rows) or 1) if isinstance(rows, int) else rows // tile.rows + 1
     across = ceil_div(width, tile.block) or 1
+    # As a float it is no constant to Triton, so that each layer's does not compile again.
+    zero_point = 0.0 if scheme is None else float(scheme.zero_point)
     launches = [
         Launch(
-            rowwise_kernel, (down * across,), rows, width, *steps, float(eps),
+            rowwise_kernel, (down * across,), rows, width, *steps, float(eps), zero_point,
             tile.rows, tile.block, across > 1, norm, activation, gather_amax, hopper, *quantizer,
             num_warps=tile.warps, maxnreg=tile.registers,
         )

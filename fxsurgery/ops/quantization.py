@@ -46,10 +46,10 @@ def quantize_reference(x: Tensor, scale: Tensor | None, scheme: str) -> Quantize
     working = x.dtype if how.narrow_quotient else wide
     values, unit = x.to(working), scale.to(working)
     quotient = values * unit.reciprocal() if how.reciprocal else values / unit
-    quotient = quotient.clamp(how.lowest, how.highest)
+    quotient = quotient.clamp(how.lowest - how.zero_point, how.highest - how.zero_point)
     if how.dtype == torch.int8:
         quotient = quotient.round().masked_fill(quotient != quotient, 0.0)
-    codes = quotient.to(how.dtype)
+    codes = (quotient + how.zero_point if how.zero_point else quotient).to(how.dtype)
     return (codes.flatten(-2), scale.squeeze(-1)) if how.group_size else (codes, scale)
 
 

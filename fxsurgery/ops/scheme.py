@@ -19,12 +19,13 @@ _CODES = {
 }
 _SCALINGS = ("static", "tensor", "token", "group128")
 _NUMBERS = ("amax_floor", "divisor", "scale_floor")
+_VALUES = (*_NUMBERS, "zero_point")
 _FLAGS = ("narrow_scale", "narrow_quotient", "reciprocal")
 
 
 @dataclass(frozen=True)
 class QuantScheme:
-    """Symmetric quantisation. ``str(scheme)`` is the form that operators take and files store::
+    """A quantisation. ``str(scheme)`` is the form that operators take and files store::
 
         scale = max(max(amax, amax_floor) / divisor, scale_floor)    # unless it is static
         codes = cast(clamp(x / scale))
@@ -32,7 +33,8 @@ class QuantScheme:
     ``scaling`` says what one scale covers; a ``"static"`` one is given to the operator.
     ``divisor`` defaults to the largest code. Arithmetic is in float32, except that ``narrow_scale``
     computes the first line in the dtype of ``x``, and ``narrow_quotient`` the second.
-    ``reciprocal`` multiplies by ``1 / scale`` in place of dividing.
+    ``reciprocal`` multiplies by ``1 / scale`` in place of dividing. ``zero_point``, for static
+    int8, is added to the rounded quotient before the clamp.
     """
 
     codes: Literal["fp8_e4m3", "int8", "int8_symmetric"] = "fp8_e4m3"
@@ -44,6 +46,7 @@ class QuantScheme:
     narrow_scale: bool = False
     narrow_quotient: bool = False
     reciprocal: bool = False
+    zero_point: int = 0
 
     def __post_init__(self) -> None:
         reason = choice_unfit("codes", self.codes, list(_CODES)) or choice_unfit(
@@ -68,6 +71,15 @@ class QuantScheme:
                 "A static scale is given, not computed: leave out amax_floor, divisor, "
                 "scale_floor and narrow_scale."
             )
+        if self.zero_point != 0 and not (
+            self.scaling == "static"
+            and self.dtype == torch.int8
+            and self.zero_point in range(int(self.lowest), int(self.highest) + 1)
+        ):
+            raise OperandError(
+                f"zero_point is {self.zero_point!r}; give one of the codes of a static int8 scheme."
+            )
+        object.__setattr__(self, "zero_point", int(self.zero_point))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,7 +100,8 @@ class QuantScheme:
     def __str__(self) -> str:
         numbers = [f"{n}={float(getattr(self, n))!r}" for n in _NUMBERS if getattr(self, n)]
         flags = [name for name in _FLAGS if getattr(self, name)]
-        return ",".join([self.codes, self.scaling, *numbers, *flags])
+        offset = [f"zero_point={self.zero_point}"] if self.zero_point else []
+        return ",".join([self.codes, self.scaling, *numbers, *flags, *offset])
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -100,8 +113,8 @@ class QuantScheme:
         options: dict[str, Any] = {}
         for part in parts[2:]:
             name, equals, number = part.partition("=")
-            if name in options or name not in (_NUMBERS if equals else _FLAGS):
-                allowed = ", ".join([*(f"{n}=<number>" for n in _NUMBERS), *_FLAGS])
+            if name in options or name not in (_VALUES if equals else _FLAGS):
+                allowed = ", ".join([*(f"{n}=<number>" for n in _VALUES), *_FLAGS])
                 raise OperandError(f"Cannot read {part!r} in {text!r}; give once any of {allowed}.")
             try:
                 options[name] = float(number) if equals else True

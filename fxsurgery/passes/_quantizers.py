@@ -32,6 +32,7 @@ _CODES: dict[tuple[torch.dtype, float, float], Any] = {
     for scheme in (QuantScheme("fp8_e4m3"), QuantScheme("int8"), QuantScheme("int8_symmetric"))
 }
 _GROUP = 128
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Quantization:
 
 @dataclass(frozen=True)
 class _Quotient:
-    """``values / scale``, and what happens to it on the way to the cast."""
+    """``values / scale``, and what happens to it before the cast. An unread scale is None."""
 
     node: Node
     values: Node
@@ -118,12 +119,22 @@ def _quotient(at: Cursor, cast: Node) -> _Quotient | None:
     division = call_of(at, node, "div")
     if division and division.get("rounding_mode") is None and is_tensor(division["self"]):
         return _Quotient(node, division["self"], division["other"], None, lowest, highest, rounded)
+    unread = None
     for values, other in factors(at, node):
         # Python's `1 / scale` is traced as reciprocal(scale) * 1.
         inverse = next((f for f, one in factors(at, other) if number(at, one) == 1), other)
         if args := call_of(at, inverse, "reciprocal"):
             return _Quotient(node, values, args["self"], inverse, lowest, highest, rounded)
-    return None
+        if multiplier := number(at, other):
+            return _Quotient(node, values, 1 / multiplier, None, lowest, highest, rounded)
+        if is_tensor(other) and _is_scale_for(at.value(other), at.value(values)):
+            unread = _Quotient(node, values, None, None, lowest, highest, rounded)
+    return unread or _Quotient(node, node, 1.0, None, lowest, highest, rounded)
+
+
+def _is_scale_for(factor: torch.Tensor, values: torch.Tensor) -> bool:
+    one_for_a_row = all(known(size == 1) for size in factor.shape[-1:])
+    return one_for_a_row and not same_shape(factor.shape, values.shape)
 
 
 def _spelled_out(at: Cursor, cast: Node, x: Node) -> Quantization:
@@ -139,9 +150,14 @@ def _spelled_out(at: Cursor, cast: Node, x: Node) -> Quantization:
     narrow = _is_narrow({working, dtype_of(quotient.reciprocal or quotient.node)}, x, "quotient")
     how: dict[str, Any] = {"narrow_quotient": narrow, "reciprocal": bool(quotient.reciprocal)}
     if (fixed := number(at, quotient.scale)) is not None:
-        require(not narrow, f"the kernel would round the scale {fixed} to {working}")
+        require(_FLOAT32.tiny <= fixed <= _FLOAT32.max, f"the scale {fixed} is out of range")
+        exact = not narrow or math.frexp(fixed)[0] == 0.5
+        require(exact, f"the kernel would round the scale {fixed} to {working}")
         return Quantization(QuantScheme(codes, "static", **how), fixed, {cast: "codes"})
-    require(is_tensor(quotient.scale), "the scale is a dynamic size")
+    require(
+        is_tensor(quotient.scale),
+        "the values are neither divided by a scale nor multiplied by its reciprocal()",
+    )
     dynamic = _dynamic_scale(at, quotient, x)
     if dynamic is None:
         return Quantization(QuantScheme(codes, "static", **how), quotient.scale, {cast: "codes"})
@@ -236,12 +252,14 @@ def _pt2e(at: Cursor, node: Node, x: Node) -> Quantization:
     codes = _codes(args["dtype"], args["quant_min"], args["quant_max"])
     scale, zero = args["scale"], args["zero_point"]
     if not isinstance(scale, Node):
-        require(zero == 0, f"the zero point is {zero}, and the kernel quantises symmetrically")
-        return Quantization(QuantScheme(codes, "static", reciprocal=True), scale, {node: "codes"})
+        in_range = args["quant_min"] <= zero <= args["quant_max"]
+        require(in_range, f"the zero point {zero} is not one of the codes")
+        scheme = QuantScheme(codes, "static", reciprocal=True, zero_point=zero)
+        return Quantization(scheme, scale, {node: "codes"})
     result = call_of(at, scale, "getitem")
     chosen = result and call_of(at, result["arg0"], "quantized_decomposed.choose_qparams_symmetric")
     if not (result and chosen and zero in results(result["arg0"], 1)):
-        refuse("the zero point is computed as the model runs; the kernel quantises symmetrically")
+        refuse("the zero point is computed as the model runs, and the kernel takes a fixed one")
     tensor, lowest, highest, floor, dtype = chosen.values()
     require(
         _origin(at, tensor) is x and dtype == torch.int8 and dtype_of(tensor) == torch.float32,

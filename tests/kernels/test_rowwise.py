@@ -51,6 +51,8 @@ def assert_quantizes(results, x, scale, scheme):
         f"{CODES},group128,amax_floor=1e-10",
         "int8,tensor,divisor=127.5,scale_floor=0.000244140625,reciprocal",
         "int8_symmetric,static,reciprocal",
+        "int8,static,reciprocal,zero_point=-91",
+        "int8,static,narrow_quotient,zero_point=1",
     ],
 )
 def test_quantize(scheme, dtype):

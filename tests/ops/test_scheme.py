@@ -8,6 +8,7 @@ from fxsurgery.ops import OperandError, QuantScheme
     [
         (QuantScheme(), "fp8_e4m3,token"),
         (QuantScheme(divisor=448), "fp8_e4m3,token"),
+        (QuantScheme("int8", "static", zero_point=-4), "int8,static,zero_point=-4"),
         (
             QuantScheme("int8_symmetric", "static", reciprocal=True),
             "int8_symmetric,static,reciprocal",
@@ -31,6 +32,9 @@ def test_the_text_that_saved_programs_hold(scheme, text):
     ("text", "cause"),
     [
         ("int8", "not a quantisation scheme"),
+        ("int8,token,zero_point=3", "static int8"),
+        ("int8,static,zero_point=128", "static int8"),
+        ("int8,static,zero_point=0.5", "static int8"),
         ("fp4,token", "codes is 'fp4'"),
         ("int8,row", "scaling is 'row'"),
         ("int8,token,floor=1", "Cannot read 'floor=1'"),

@@ -13,6 +13,9 @@ from tests.support import assert_same, family_surgery, reloaded
 FAMILIES = ("Llama", "Qwen3", "Gemma", "Mistral", "GPT2", "Bert", "ViT", "T5")
 # Matches in two layers, in the order of FAMILIES. T5 has two in its encoder and two in its decoder.
 ALONE = {
+    "cleanup": (50, 66, 62, 54, 29, 19, 16, 106),
+    "fuse_sdpa": (0, 0, 0, 0, 0, 0, 0, 0),
+    "simplify_attention": (2, 2, 2, 2, 2, 2, 2, 2),  # T5 keeps its position biases.
     "decompose_sdpa": (2, 2, 2, 2, 2, 2, 2, 6),
     "replace_with_triton": (4, 4, 4, 4, 7, 7, 7, 6),
     "fuse_rms_norm": (5, 9, 5, 5, 0, 0, 0, 12),

@@ -51,6 +51,10 @@ def int8_literal(y):
     return (y.float() / 0.02).clamp(-128, 127).round().to(torch.int8)
 
 
+def multiplied(y):
+    return to_fp8(y.float() * 64)
+
+
 def ours(y):
     return ops.quantize(y.flatten(0, 1), None, "int8,token,scale_floor=0.001")
 
@@ -63,6 +67,8 @@ SCHEMES = {
     per_group_flat: "fp8_e4m3,group128",
     int8_per_token: "int8_symmetric,token",
     int8_literal: "int8,static",
+    multiplied: "fp8_e4m3,static",
+    to_fp8: "fp8_e4m3,static,narrow_quotient",
     ours: "int8,token,scale_floor=0.001",
 }
 
@@ -113,6 +119,7 @@ def test_norm_and_residual():
         (lambda y: to_fp8(y / y.amax(-1, keepdim=True)), "also used"),
         (lambda y: to_fp8(y.view(-1, 8) / y.view(-1, 8).abs().amax(-1, True)), "covers 8"),
         (lambda y: to_fp8(y / torch.arange(1.0, 17.0)), "one number"),
+        (lambda y: to_fp8(y * (448 / y.abs().amax())), "reciprocal"),
         (lambda y: (to_fp8(y / 0.5), to_fp8(y / 0.25)), "more than one way"),
     ],
 )
@@ -180,12 +187,19 @@ def pt2e(model, inputs, qscheme, dynamic):
     return convert_pt2e(prepared)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_pt2e_int8(dynamic):
+@pytest.mark.parametrize(
+    ("qscheme", "dynamic"),
+    [
+        (torch.per_tensor_affine, False),
+        (torch.per_tensor_symmetric, False),
+        (torch.per_tensor_symmetric, True),
+    ],
+)
+def test_pt2e_int8(qscheme, dynamic):
     inputs = normal((2, 4, 32))
-    model = pt2e(NormedMLP(), inputs, torch.per_tensor_symmetric, dynamic)
+    model = pt2e(NormedMLP(), inputs, qscheme, dynamic)
     s = rewritten(model, inputs, fuse, 1 if dynamic else 2)
-    assert count(s, FUSED) == 1
+    assert ("zero_point" in only(s, FUSED)["scheme"]) == (qscheme == torch.per_tensor_affine)
     assert count(s, "quantized_decomposed.quantize_per_tensor") == 0
 
 
