@@ -1,7 +1,7 @@
 """Which node of one graph is which node of another.
 
-Two nodes pair only if they make the same call with the same literals and result type. So any
-pairing is sound: whatever else differs shows as an edge between nodes that are not partners.
+Two nodes pair only if they make the same call with the same literals and types. So any pairing
+is sound: whatever else differs shows as an edge between nodes that are not partners.
 """
 
 from __future__ import annotations
@@ -32,18 +32,24 @@ def align(old: fx.Graph, new: fx.Graph, placeholders: Mapping[Node, Node]) -> di
     return aligner.pairs
 
 
-def _literal(value: Any) -> Hashable:
+def _kind(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_kind, value))
+    return (nodes.shape_of(value), value.dtype) if isinstance(value, torch.Tensor) else None
+
+
+def _argument(value: Any, kinds: Mapping[Node, Hashable]) -> Hashable:
     if isinstance(value, Node):
-        return Node
+        return Node, kinds[value]
     if isinstance(value, list | tuple):
-        return tuple(map(_literal, value))
+        return tuple([_argument(item, kinds) for item in value])
     if isinstance(value, dict):
-        return tuple((key, _literal(value[key])) for key in sorted(value))
+        return tuple([(key, _argument(value[key], kinds)) for key in sorted(value)])
     # As text, 0.0 differs from -0.0 and 1 from 1.0, and NaN equals itself.
     return id(value) if isinstance(value, torch.Tensor) else repr(value)
 
 
-def _label(node: Node) -> Hashable:
+def _label(node: Node, kinds: Mapping[Node, Hashable]) -> Hashable:
     if node.op in ("placeholder", "output"):
         return node
     if node.op == "get_attr":
@@ -51,17 +57,16 @@ def _label(node: Node) -> Hashable:
         return GraphModule if isinstance(held, GraphModule) else id(held)
     if nodes.is_metadata_check(node):
         return node.target
-    value = nodes.value_of(node)
-    kind = (nodes.shape_of(value), value.dtype) if isinstance(value, torch.Tensor) else None
-    return node.target, _literal(node.args), _literal(node.kwargs), kind
+    return node.target, _argument(node.args, kinds), _argument(node.kwargs, kinds), kinds[node]
 
 
 class _Aligner:
     def __init__(self, old: fx.Graph, new: fx.Graph, placeholders: Mapping[Node, Node]) -> None:
         self._old, self._new = list(old.nodes), list(new.nodes)
+        kinds = {node: _kind(nodes.value_of(node)) for node in self._old + self._new}
         numbers: dict[Hashable, int] = {}
         self._labels = {
-            node: numbers.setdefault(_label(node), len(numbers)) for node in self._old + self._new
+            node: numbers.setdefault(_label(node, kinds), len(numbers)) for node in kinds
         }
         self.pairs: dict[Node, Node] = {}
         self._back: dict[Node, Node] = {}

@@ -121,12 +121,12 @@ def _same_inputs(before: Program, after: Program) -> dict[Node, Node]:
     by_key = {after.input_specs[name].target: name for name in after.weights}
     for name, weight in before.weights.items():
         other = by_key.pop(before.input_specs[name].target, None)
-        if other is not None and _same_weight(weight, after.weights[other]):
+        if other is not None and same_weight(weight, after.weights[other]):
             pairs[before.nodes[name]] = after.nodes[other]
     return pairs
 
 
-def _same_weight(a: Any, b: Any) -> bool:
+def same_weight(a: Any, b: Any) -> bool:
     if a is b or not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
         return a is b
     if nodes.type_of(a) != nodes.type_of(b):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import operator
 from collections.abc import Sequence
@@ -142,12 +143,14 @@ def lift(source: GraphModule, name: str = "graph") -> Program | None:
     )
 
 
-def dialect_of(graph_module: GraphModule) -> tuple[Dialect, tuple[Any, ...]]:
+def dialect_of(graph_module: GraphModule, config: Any = None) -> tuple[Dialect, tuple[Any, ...]]:
     """The dialect that a bare graph is written in, and its verifiers."""
     if not edge.holds_edge_ops(graph_module):
         return ATEN, ()
     # A graph made by hand may hold any edge operator, not only the Core ATen ones.
-    config = edge.exir().EdgeCompileConfig(_check_ir_validity=False)
+    config = dataclasses.replace(
+        config or edge.exir().EdgeCompileConfig(), _check_ir_validity=False
+    )
     verification = importlib.import_module("executorch.exir.verification.verifier")
     verifier = verification.EXIREdgeDialectVerifier(edge_compile_config=config, class_only=True)
     return edge.dialect(config), (verifier,)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
-from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from fxsurgery.errors import SurgeryError, suggestion
 from fxsurgery.ir import nodes, shims
@@ -188,6 +189,11 @@ _FORMULAS = {
 }
 
 
+def _counter() -> ModuleType:
+    """PyTorch's FLOP counter imports Triton, so it waits until it is needed."""
+    return importlib.import_module("torch.utils.flop_counter")
+
+
 def flops(node: Node) -> Any:
     """Two for each multiply-add of a matrix product, convolution or attention, masked or not."""
     op, name = nodes.operator_of(node), nodes.op_name(node)
@@ -198,20 +204,20 @@ def flops(node: Node) -> Any:
         return formula(given, nodes.shape_of(pytree.tree_leaves(nodes.value_of(node))[0]))
     if not isinstance(op, OpOverload) or nodes.is_functionalised(node):
         return 0
-    if name not in _COMPOSITE and op.overloadpacket not in flop_registry:
+    if name not in _COMPOSITE and op.overloadpacket not in _counter().flop_registry:
         return 0
     mode = shims.scratch_mode(shims.fake_mode_of(node.graph))
     args, kwargs = fx.map_arg(
         (node.args, node.kwargs), lambda source: shims.rebuilt_in(mode, nodes.value_of(source))
     )
-    with shims.computing_metadata(mode), FlopCounterMode(display=False) as counter:
+    with shims.computing_metadata(mode), _counter().FlopCounterMode(display=False) as counter:
         op(*args, **kwargs)
     return shims.expression(counter.get_total_flops())
 
 
 def _has_no_formula(node: Node) -> bool:
     op = nodes.operator_of(node)
-    if not isinstance(op, OpOverload) or op.overloadpacket in flop_registry:
+    if not isinstance(op, OpOverload) or op.overloadpacket in _counter().flop_registry:
         return False
     name = nodes.op_name(node)
     if op.namespace == "fxsurgery":

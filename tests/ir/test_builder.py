@@ -4,16 +4,16 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxsurgery as fxs
-from fxsurgery.ir import lifting
-from fxsurgery.ir.builder import GraphBuilder, single_op_builder
+from fxsurgery import GraphBuilder, single_op_builder
 from tests.support import assert_same, count, reloaded, spell_swiglu
 
 aten = torch.ops.aten
 
 
 def opened(graph_module):
-    assert lifting.is_flat(graph_module)
-    return fxs.Surgery(lifting.lift(graph_module))
+    s = fxs.Surgery(graph_module)
+    assert {node.name for node in graph_module.graph.nodes} <= set(s.program.nodes)
+    return s
 
 
 def test_a_graph_with_weights_runs_opens_and_saves():
@@ -77,9 +77,11 @@ def test_several_results_and_custom_operators():
     assert count(opened(gm), "fxsurgery.gated") == 1
 
 
-def test_a_write_is_left_to_export():
-    result, x = torch.empty(2, 4), torch.randn(2, 8)
-    assert lifting.lift(single_op_builder([result, x], fxs.ops.silu_and_mul, (result, x))) is None
+def test_a_graph_that_writes_opens_too():
+    result, x = torch.zeros(2, 4), torch.randn(2, 8)
+    s = fxs.Surgery(single_op_builder([result, x], fxs.ops.silu_and_mul, (result, x)))
+    s.module()(result, x)
+    assert_same(result, torch.nn.functional.silu(x[:, :4]) * x[:, 4:])
 
 
 def test_edge_operators_keep_their_dialect():

@@ -101,3 +101,9 @@ def test_changes_in_a_branch_name_their_graph():
 def test_only_programs_can_be_compared():
     with pytest.raises(fxs.SurgeryError, match="Pass two programs"):
         diff(family_surgery("Llama"), family_surgery("Llama"))
+
+
+def test_both_sides_of_a_change_have_the_same_type():
+    before = program(lambda x: x.view(16).view(2, 8).sin())
+    (change,) = diff(before, program(lambda x: x.view(2, 8).sin())).changes
+    assert (ops(change.removed), ops(change.added)) == (["view", "view"], ["view"])
