@@ -13,11 +13,11 @@ from torch.fx import Node
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.measure import probes
-from fxsurgery.measure.judge import Finding, Trial
+from fxsurgery.measure.judge import Fault, Finding, Trial
 from fxsurgery.measure.probes import Probe
 from fxsurgery.measure.running import NodeError, Runner, on_device
 from fxsurgery.measure.sides import Side, Sides, varying_nodes
-from fxsurgery.measure.verdict import Origin, Verdict
+from fxsurgery.measure.verdict import Origin, Verdict, updated
 from fxsurgery.rewrite.step import Site, Step
 
 Visit = Callable[[Site, Sides, list[Any], bool], None]
@@ -126,8 +126,11 @@ class StepCheck:
         form = (sides.form, *free)
         if not free or (finding.evidence and form in self._forms_probed):
             return
+        sizes: tuple[float, ...] = ()
         for probe in probes.PROBES:
-            found = Trial(sides, probes.probed(probe, values, free), self._device, probe).judge()
+            drawn = probes.probed(probe, values, free)
+            found = Trial(sides, drawn, self._device, probe, usual_sizes=sizes).judge()
+            sizes = sizes or found.sizes
             found.evidence &= probe is not probes.ZEROS
             self._record(site, found, probe.name, _with_probe(origin, probe, free), is_real=False)
             if found.fault:
@@ -144,6 +147,10 @@ class StepCheck:
         calm.old, calm.new, calm.meant = map(_without_dropout, (sides.old, sides.new, sides.meant))
         if not (calm.old.random or calm.new.random):
             finding = Trial(calm, values, self._device).judge()
+            was, now = (sorted(map(_dropout_rate, side.random)) for side in (sides.old, sides.new))
+            if was != now:
+                problem = f"its dropout rates are {now} in place of {was}"
+                finding.fault = finding.fault or Fault("function", problem)
             if finding.fault:
                 self._record(site, finding, f"{label}, without dropout", origin, is_real=True)
                 return
@@ -153,17 +160,25 @@ class StepCheck:
     def _record(
         self, site: Site, finding: Finding, label: str, origin: Origin, *, is_real: bool
     ) -> None:
-        self.verdicts[site] = self.verdicts[site].updated(finding, label, origin, is_real=is_real)
+        self.verdicts[site] = updated(self.verdicts[site], finding, label, origin, is_real=is_real)
 
 
 def _with_probe(origin: Origin, probe: Probe, free: Sequence[int]) -> Origin:
     return dataclasses.replace(origin, probe=probe, free=tuple(free))
 
 
+def _rate_name(node: Node) -> str:
+    return "p" if "dropout" in nodes.op_name(node) else "dropout_p"
+
+
+def _dropout_rate(node: Node) -> float:
+    return float(nodes.arguments(node)[_rate_name(node)])
+
+
 def _without_dropout(side: Side) -> Side:
     copy = dataclasses.replace(side, graph_module=graphs.copy_graph_module(side.graph_module))
     for node in copy.nodes:
-        rate = "p" if "dropout" in nodes.op_name(node) else "dropout_p"
+        rate = _rate_name(node)
         if nodes.is_random(node) and rate in (named := nodes.arguments(node)):
             position = list(named).index(rate)
             if position < len(node.args):

@@ -61,6 +61,7 @@ class Truth:
             self.peak = largest(ordinary)
         self.count = ordinary.numel()
         self.norm = torch.linalg.vector_norm(ordinary).item()
+        self.rms = self.norm / math.sqrt(self.count or 1)
 
     def differences(self, value: Any) -> Tensor:
         other = as_real(value)
@@ -106,8 +107,7 @@ class Truth:
         """Counts of errors relative to the truth's RMS, in ``BINS`` steps over ``DECADES``."""
         stride = (self.values.numel() // _HISTOGRAM_SAMPLE) | 1
         errors = self.differences(value).flatten()[::stride].abs()
-        rms = self.norm / math.sqrt(self.count) if self.norm else 1.0
-        decades = (errors / rms).log10().clamp(*DECADES).float().cpu()
+        decades = (errors / (self.rms or 1.0)).log10().clamp(*DECADES).float().cpu()
         return tuple(map(int, decades.histc(BINS, *DECADES).tolist()))
 
 

@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxsurgery.errors import first_line
-from fxsurgery.ir import nodes
+from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.interpreter import retargeted
 from fxsurgery.ir.shims import OpOverload
 from fxsurgery.measure.running import Runner
@@ -157,12 +157,12 @@ def _is_integer(value: Any) -> bool:
 @functools.cache
 def _default_rms_eps(dtype: torch.dtype) -> float:
     """Releases differ in whether it is that of the dtype or of the dtype that they compute in."""
-    with torch.utils._python_dispatch._disable_current_modes():
-        small = 2.0**-14
+    small = 2.0**-14
+    with shims.outside_any_trace():
         normed = F.rms_norm(torch.full((1,), small, dtype=dtype), (1,)).item()
     candidates = (
         torch.finfo(dtype).eps,
-        torch.finfo(torch.promote_types(dtype, torch.float32)).eps,
+        min(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps),
     )
     return min(candidates, key=lambda eps: abs(small / (small**2 + eps) ** 0.5 - normed))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -16,11 +16,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_aggregate
 
 from fxsurgery.ir import nodes
 from fxsurgery.ir.shims import pytree
 from fxsurgery.measure import probes
-from fxsurgery.measure.compare import Distance, Truth, decibels, identical
+from fxsurgery.measure.compare import Distance, Truth, as_real, decibels, identical, largest
 from fxsurgery.measure.float64 import Float64
 from fxsurgery.measure.probes import Probe
 from fxsurgery.measure.running import NodeError, Runner, on_device, same_random_state
@@ -60,12 +61,17 @@ class Finding:
     error: float | None = None
     baseline: float | None = None
     function_error: float | None = None
+    sizes: tuple[float, ...] = ()  # The RMS of each output.
     histograms: tuple[tuple[int, ...], ...] = ()
     notes: list[str] = field(default_factory=list)
 
 
 class Trial:
-    """With ``lenient``, the new side is free wherever the old one gives NaN or infinity."""
+    """With ``lenient``, the new side is free wherever the old one gives NaN or infinity.
+
+    ``usual_sizes`` is each output's RMS on ordinary values. An error that would vanish in the
+    rounding of those is no fault in a tiny result either: ``2 * sigmoid(2 * x) - 1`` is a tanh.
+    """
 
     def __init__(
         self,
@@ -75,9 +81,11 @@ class Trial:
         probe: Probe | None = None,
         *,
         lenient: bool = False,
+        usual_sizes: Sequence[float] = (),
     ) -> None:
         self._sides, self._values, self._device, self._probe = sides, values, device, probe
         self._lenient = lenient or probe is not None
+        self._usual_sizes = dict(enumerate(usual_sizes))
         self._wide = Float64(device)
         self._finding = Finding()
         self._lossy = sides.site.accuracy == "lossy"
@@ -89,13 +97,14 @@ class Trial:
         except NodeError as error:
             finding.notes.append(f"the old side cannot run: {error}")
             return finding
-        finding.evidence = any(truth.count for truth in self._truths)
         try:
             # Both are asked, so that a wrong function has its error figures too.
             computation = self._computed_well()
             finding.fault = self._same_function() or computation
         except NodeError as error:
             finding.fault = Fault("computation", f"the new side fails: {error}")
+        finding.evidence = any(truth.count for truth in self._truths)
+        finding.sizes = tuple(truth.rms for truth in self._truths)
         finding.notes += [
             f"{name} did not run in float64 ({why}), so only errors above its rounding can be seen"
             for name, why in self._wide.narrow.items()
@@ -164,11 +173,8 @@ class Trial:
         """The effect of literals rounded to float32, and of new weights rounded to their dtype."""
         moved = self._sensitivity(lambda x, seed: probes.shaken(x, seed, like=torch.float32))
         side = self._sides.meant
-        arguments = [
-            probes.shaken(value, position) if position in side.rounded else value
-            for position, value in enumerate(side.arguments(self._values))
-        ]
-        stored = self._run(_ShakenConstants(self._device), side, arguments)
+        shaker = _ShakenWeights(self._device, [side.sources[index] for index in side.rounded])
+        stored = shaker.shaken(self._run(shaker, side))
         return [
             8 * inputs.l2 + _FACTOR * Truth(meant).distance(value).l2
             for inputs, meant, value in zip(moved, self._meant, stored, strict=True)
@@ -200,6 +206,10 @@ class Trial:
         truth, old, finding = self._truths[index], self._old[index], self._finding
         if not _same_shape(truth, old):  # A size that depends on data, and so on rounding.
             truth = self._truths[index] = Truth(old)
+        elif self._lenient and not largest(as_real(old)) < math.inf:
+            # Where the old side overflows, even its float64 value may be short of digits.
+            defined = truth.values.where(as_real(old).isfinite(), math.nan)
+            truth = self._truths[index] = Truth(defined)
         error, baseline = truth.distance(new), truth.distance(old)
         if truth.count and (finding.error is None or error.l2 > finding.error):
             finding.error, finding.baseline = error.l2, baseline.l2
@@ -226,9 +236,9 @@ class Trial:
                 return None
             baseline |= truth.distance(self._meant[index])
 
-        limit = self._limit(truth, old, baseline)
+        limit = self._limit(index, baseline)
         if error.l2 > limit.l2 or error.worst > limit.worst:
-            limit = self._limit(truth, old, baseline | self._rounding_explains[index], careful=True)
+            limit = self._limit(index, baseline | self._rounding_explains[index], careful=True)
         if error.l2 > limit.l2:
             was = "its own loss in float64" if self._lossy else "the old side's"
             reason = (
@@ -256,11 +266,10 @@ class Trial:
         slack = self._probe.slack if self._probe else 1.0
         return self._sensitivity(lambda x, seed: probes.shaken(x, seed, slack=slack))
 
-    def _limit(
-        self, truth: Truth, old: Any, baseline: Distance, *, careful: bool = False
-    ) -> Distance:
-        usual = baseline | _one_rounding(truth, old)
-        slack = self._probe.slack if self._probe else 1.0
+    def _limit(self, index: int, baseline: Distance, *, careful: bool = False) -> Distance:
+        truth, slack = self._truths[index], self._probe.slack if self._probe else 1.0
+        size = self._usual_sizes.get(index, 0.0)
+        usual = baseline | _one_rounding(truth, self._old[index], size / slack * (truth.rms < size))
         factor = _FACTOR
         if careful and truth.norm:
             # Where a few elements carry the norm, luck decides more of it.
@@ -280,7 +289,21 @@ class Trial:
         return Fault(question, which + reason, index, limit, error)
 
 
-class _ShakenConstants(Float64):
+class _ShakenWeights(Float64):
+    """Moves ``weights`` and the graph's own constants by a rounding, each only as it is read."""
+
+    def __init__(self, device: torch.device, weights: Sequence[Any]) -> None:
+        super().__init__(device)
+        self._seeds = {id(weight): seed for seed, weight in enumerate(weights)}
+
+    def shaken(self, values: Any) -> Any:
+        return map_aggregate(
+            values, lambda x: probes.shaken(x, self._seeds[id(x)]) if id(x) in self._seeds else x
+        )
+
+    def call(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return super().call(node, *self.shaken((args, kwargs)))
+
     def _attribute(self, node: Node) -> Any:
         return probes.shaken(super()._attribute(node), 0)
 
@@ -291,7 +314,7 @@ def _same_shape(truth: Truth, value: Any) -> bool:
     return truth.values.shape == (*value.shape, *[2] * value.is_complex())
 
 
-def _one_rounding(truth: Truth, like: Any) -> Distance:
+def _one_rounding(truth: Truth, like: Any, least_size: float) -> Distance:
     """What storing the truth in the output's dtype may cost, even if the old side was lucky."""
     dtype = like.dtype if isinstance(like, Tensor) else torch.int64
     norm = truth.norm or 1.0
@@ -304,6 +327,7 @@ def _one_rounding(truth: Truth, like: Any) -> Distance:
     info = torch.finfo(dtype)
     relative = probes.rounding_of(dtype) * (1 if dtype.itemsize == 2 else _FLOAT32_ROUNDINGS)
     underflow = info.smallest_normal * (info.eps if dtype == torch.float16 else 1.0)
+    absolute = max(underflow, relative * least_size)
     return Distance(
-        relative + underflow * math.sqrt(truth.count) / norm, relative * truth.peak + underflow
+        relative + absolute * math.sqrt(truth.count) / norm, relative * truth.peak + absolute
     )

@@ -15,6 +15,7 @@ from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 from fxsurgery.measure.compare import HUGE
 from fxsurgery.measure.float64 import WIDER
+from fxsurgery.measure.running import laid_out_like, unexpanded
 
 _MASKED_BELOW = -6e4  # float16's lowest value, and anything beyond it
 
@@ -57,18 +58,9 @@ def probed(probe: Probe, values: Sequence[Any], free: Sequence[int]) -> list[Any
         real = values[index]
         generator = torch.Generator(real.device).manual_seed(len(PROBES) * index + 7919)
         stays = index in scales and len(scales) < len(floats)
-        drawn = _drawn(FRESH if stays else probe, _unexpanded(real), generator)
-        fresh = real.new_empty_strided(drawn.shape, real.stride())
-        try:
-            fresh.copy_(drawn)
-        except RuntimeError:  # Windows that overlap, as from unfold, cannot hold free values.
-            fresh = drawn
-        result[index] = fresh.expand(real.shape)
+        drawn = _drawn(FRESH if stays else probe, unexpanded(real), generator)
+        result[index] = laid_out_like(real, drawn)
     return result
-
-
-def _unexpanded(x: Tensor) -> Tensor:
-    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
 
 
 def _drawn(probe: Probe, real: Tensor, generator: torch.Generator) -> Tensor:

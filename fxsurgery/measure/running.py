@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -136,5 +137,21 @@ def _one_call(program: Program, given: Any) -> Inputs:
 
 def arguments_for(program: Program, inputs: Inputs, device: torch.device) -> list[Any]:
     """A value for each placeholder. The inputs are copies, which a faulty kernel may spoil."""
-    copies = pytree.tree_map_only(Tensor, lambda x: x.detach().to(device, copy=True), inputs)
-    return program.flat_inputs(copies)
+
+    def copy(x: Tensor) -> Tensor:
+        return laid_out_like(x, unexpanded(x.detach()).to(device))
+
+    return program.flat_inputs(pytree.tree_map_only(Tensor, copy, inputs))
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
+
+
+def laid_out_like(like: Tensor, values: Tensor) -> Tensor:
+    """A copy of unexpanded ``values`` with the strides of ``like``, which a kernel must honour."""
+    axes = sorted((s, n) for s, n in zip(like.stride(), values.shape, strict=True) if n > 1)
+    # Windows that overlap, as from unfold, cannot hold just any values.
+    if any(outer < stride * size for (stride, size), (outer, _) in itertools.pairwise(axes)):
+        return values.clone().expand(like.shape)
+    return values.new_empty_strided(values.shape, like.stride()).copy_(values).expand(like.shape)

@@ -85,27 +85,30 @@ class Verdict:
 
         return write_script(self, Path(path))
 
-    def updated(self, finding: Finding, label: str, origin: Origin, *, is_real: bool) -> Verdict:
-        """This verdict after one more trial."""
+
+def updated(
+    verdict: Verdict, finding: Finding, label: str, origin: Origin, *, is_real: bool
+) -> Verdict:
+    """The verdict after one more trial."""
+    new = dataclasses.replace(
+        verdict,
+        tried=tuple(dict.fromkeys((*verdict.tried, label))),
+        notes=tuple(dict.fromkeys((*verdict.notes, *finding.notes))),
+    )
+    if is_real and finding.error is not None and finding.error >= (verdict.error or 0.0):
         new = dataclasses.replace(
-            self,
-            tried=tuple(dict.fromkeys((*self.tried, label))),
-            notes=tuple(dict.fromkeys((*self.notes, *finding.notes))),
+            new, error=finding.error, baseline=finding.baseline, _histograms=finding.histograms
         )
-        if is_real and finding.error is not None and finding.error >= (self.error or 0.0):
-            new = dataclasses.replace(
-                new, error=finding.error, baseline=finding.baseline, _histograms=finding.histograms
-            )
-        if finding.function_error is not None:
-            worst = max(finding.function_error, self.function_error or 0.0)
-            new = dataclasses.replace(new, function_error=worst)
-        if fault := finding.fault:
-            reason = f"{_QUESTIONS[fault.question]}, on {label}: {fault.reason}"
-            origin = dataclasses.replace(origin, fault=fault)
-            return dataclasses.replace(new, status="failed", reason=reason, _origin=origin)
-        if finding.evidence:
-            return dataclasses.replace(new, status="passed", reason="")
-        if self.status == "unchecked" and is_real:
-            empty = "its results are empty or hold no finite number, which is no evidence"
-            return dataclasses.replace(new, reason=next(iter(finding.notes), empty))
-        return new
+    if finding.function_error is not None:
+        worst = max(finding.function_error, verdict.function_error or 0.0)
+        new = dataclasses.replace(new, function_error=worst)
+    if fault := finding.fault:
+        reason = f"{_QUESTIONS[fault.question]}, on {label}: {fault.reason}"
+        origin = dataclasses.replace(origin, fault=fault)
+        return dataclasses.replace(new, status="failed", reason=reason, _origin=origin)
+    if finding.evidence:
+        return dataclasses.replace(new, status="passed", reason="")
+    if verdict.status == "unchecked" and is_real:
+        empty = "its results are empty or hold no finite number, which is no evidence"
+        return dataclasses.replace(new, reason=next(iter(finding.notes), empty))
+    return new

@@ -113,7 +113,7 @@ class _Verification:
             else:
                 original = original if index else current
                 problem = outputs.mismatch(original, current, truth) if index else ""
-            broken = (broken or (programs.index(program) - 1, problem)) if problem else None
+            broken = (broken or (max(programs.index(program) - 1, 0), problem)) if problem else None
             if step and is_foreign(step) and not self._failed_by(index, only=True):
                 before = self._whole.get(index)
                 self._whole[index] = whole_step_verdict(

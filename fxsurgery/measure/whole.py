@@ -14,7 +14,7 @@ from fxsurgery.ir.program import Program
 from fxsurgery.measure import outputs, running
 from fxsurgery.measure.judge import Trial
 from fxsurgery.measure.sides import Sides
-from fxsurgery.measure.verdict import Origin, Verdict
+from fxsurgery.measure.verdict import Origin, Verdict, updated
 from fxsurgery.rewrite.step import Site, Step
 
 
@@ -67,4 +67,4 @@ def whole_step_verdict(
     if finding.fault and sides.old.random and sides.new.random:
         reason = "not comparable: from one random state the two programs give different results"
         return dataclasses.replace(verdict, status="unchecked", reason=reason)
-    return verdict.updated(finding, label, Origin(step, inputs, device), is_real=True)
+    return updated(verdict, finding, label, Origin(step, inputs, device), is_real=True)
