@@ -1,0 +1,89 @@
+"""A scene in the DOT language."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping
+
+import graphviz
+
+from fxsurgery.view import metrics
+from fxsurgery.view.kinds import KINDS
+from fxsurgery.view.scene import Box, Frame, Scene
+
+_MONO = "Courier"
+
+
+def names(scene: Scene) -> dict[Box | Frame, str]:
+    """DOT's names for the scene's parts. None is the user's text."""
+    named: dict[Box | Frame, str] = {box: f"n{i}" for i, box in enumerate(scene.boxes.values())}
+    named.update({frame: f"cluster_{i}" for i, frame in enumerate(scene.frames.values())})
+    return named
+
+
+def digraph(scene: Scene, *, text: bool = True) -> graphviz.Digraph:
+    """Without ``text``, labels are blanks of the right size, so that no font is needed."""
+    graph = graphviz.Digraph(
+        graph_attr={"ranksep": "0.16", "nodesep": "0.25", "fontname": "Helvetica", "pad": "0.2"},
+        node_attr={"shape": "box", "style": "rounded,filled", "fontname": "Helvetica"},
+        edge_attr={"color": "#7d8794", "arrowsize": "0.55", "fontname": _MONO, "fontsize": "10"},
+    )
+    graph.attr(newrank="true")
+    named = names(scene)
+    _fill(graph, scene.root, named, text)
+    for index, link in enumerate(scene.links):
+        attributes = {"id": f"e{index}"} if link.drawn else {"style": "invis", "weight": "0"}
+        if link.label:
+            width = metrics.small_width(link.label) + 8
+            attributes["label"] = f"< {_escaped(link.label)}>" if text else _blank(width, 12)
+        graph.edge(named[link.tail], named[link.head], **attributes)
+    return graph
+
+
+def _fill(
+    graph: graphviz.Digraph, frame: Frame, named: Mapping[Box | Frame, str], text: bool
+) -> None:
+    for child in frame.children:
+        if isinstance(child, Box):
+            graph.node(named[child], **(_labelled(child) if text else _sized(child)))
+            continue
+        inner = graphviz.Digraph(named[child])
+        title = f"<B>{_escaped(child.group.title)}</B> {_escaped(child.group.detail)}"
+        label = f"<{title}>" if text else _blank(metrics.header_width(child), metrics.HEADER - 6)
+        inner.attr(label=label, labeljust="l", fontsize="12", margin="12")
+        inner.attr(style="rounded,filled", color="#c5ccd6", fillcolor="#64748b0f")
+        _fill(inner, child, named, text)
+        graph.subgraph(inner)
+
+
+def _sized(box: Box) -> dict[str, str]:
+    width, height = metrics.box_size(box)
+    size = {"width": f"{width / 72:.3f}", "height": f"{height / 72:.3f}"}
+    return {"label": "", "fixedsize": "true", "style": "solid", **size}
+
+
+def _labelled(box: Box) -> dict[str, str]:
+    count = f"  ×{len(box.items)}" if box.shape == "stack" else ""
+    ports = [*(f"← {label}" for label in box.takes), *(f"{label} →" for label in box.gives)]
+    lines = [*box.lines, "  ".join(ports)] if ports else box.lines
+    small = (f'<BR/><FONT FACE="{_MONO}" POINT-SIZE="10">{_escaped(x)}</FONT>' for x in lines)
+    colour = KINDS[next(iter(box.kinds))].colour if box.shape == "op" else "#7d8794"
+    return {
+        "label": f"<<B>{_escaped(box.title)}{count}</B>{''.join(small)}>",
+        "color": colour,
+        "fillcolor": f"{colour}26" if box.shape == "op" else "white",
+        "fontsize": "12",
+        "height": "0.36",
+        "peripheries": "2" if box.shape == "stack" else "1",
+    }
+
+
+def _blank(width: float, height: float) -> str:
+    size = f'WIDTH="{width:.0f}" HEIGHT="{height:.0f}"'
+    return f'<<TABLE BORDER="0" FIXEDSIZE="TRUE" {size}><TR><TD></TD></TR></TABLE>>'
+
+
+def _escaped(text: str) -> str:
+    # Graphviz reads \N and its like even in HTML labels, and takes `]` for the end of CDATA.
+    escaped = html.escape(metrics.clipped(text)).replace("&#x27;", "'")
+    return escaped.replace("\\", "\\\\").replace("]", "&#93;") or " "

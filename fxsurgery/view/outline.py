@@ -1,0 +1,319 @@
+"""A program as a tree of groups: its modules, and what repeats or runs long without any."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.program import Program
+from fxsurgery.view.flow import Flow
+from fxsurgery.view.kinds import kind_of
+from fxsurgery.view.repeats import Repeat, find_repeats
+
+_MOST_CHILDREN = 64  # A group with more is cut into parts.
+_PARTS = 24
+_SHORTEST_RUN = 5  # Fewer loose operators than this are not worth a group.
+_MANY_LAYERS = 3
+_NUMBERED = re.compile(r"(.*?)(\d+)$")
+
+
+@dataclass(eq=False)
+class Group:
+    """``key`` names the same group in the next program too. ``module`` is its path, if any."""
+
+    key: str
+    title: str
+    detail: str = ""
+    module: str | None = None
+    is_layer: bool = False
+    children: list[Group | Node] = field(default_factory=list)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return [node for child in self.children for node in members(child)]
+
+
+Item = Group | Node
+
+
+def members(item: Item) -> Sequence[Node]:
+    return item.nodes if isinstance(item, Group) else (item,)
+
+
+def numbered(title: str) -> tuple[str, str]:
+    """``("layers.", "3")`` for ``layers.3``; no number gives an empty second part."""
+    found = _NUMBERED.match(title)
+    return (found[1], found[2]) if found else (title, "")
+
+
+class Outline:
+    """The groups of one graph. Without ``grouped`` there is only the root."""
+
+    def __init__(self, name: str, flow: Flow, grouped: bool = True) -> None:
+        self.flow = flow
+        self.root = Group("", name, module="")
+        self.groups: dict[str, Group] = {}
+        self.parents: dict[Item, Group] = {}
+        # A module of one operator is drawn as that operator, under the module's name.
+        self.sole_of: dict[Node, Group] = {}
+        self._signatures: dict[Item, int] = {}
+        self._interned: dict[Any, int] = {}
+        self._tokens: dict[Node, int] = {}
+        self._varying: set[Node] = set()
+        for node, sources in flow.sources.items():
+            if node.op == "placeholder" or any(s.producer in self._varying for s in sources):
+                self._varying.add(node)
+        if grouped:
+            self._place_in_modules()
+            self._arrange(self.root)
+        else:
+            self.root.children = list(flow.sources)
+        self._index(self.root)
+
+    @classmethod
+    def of(cls, program: Program, noise: bool = False) -> Outline:
+        weights = {
+            node: str(program.input_specs[node.name].target)
+            for node in graphs.placeholders(program.graph)
+            if node.name in program.weights
+        }
+        return cls(program.name, Flow(program.graph_module, weights, noise))
+
+    @classmethod
+    def flat(cls, name: str, graph_module: GraphModule) -> Outline:
+        return cls(name, Flow(graph_module, {}), grouped=False)
+
+    def ancestry(self, item: Item) -> list[Group]:
+        """The groups around an item, outermost first."""
+        chain = []
+        while item in self.parents:
+            item = self.parents[item]
+            chain.append(item)
+        return chain[::-1]
+
+    def stacks(
+        self, items: Sequence[Item], apart: Callable[[Item], bool] = lambda _: False
+    ) -> Iterator[list[Any]]:
+        """The items in order, with neighbouring layers that are alike in one list."""
+
+        def likeness(item: Item) -> Any:
+            if isinstance(item, Group) and item.is_layer and not apart(item):
+                return numbered(item.title)[0], self._signature(item)
+            return item
+
+        return (list(alike) for _, alike in itertools.groupby(items, likeness))
+
+    @cached_property
+    def ports(self) -> dict[Node, str]:
+        """A short name for each value that feeds many layers."""
+        fed: dict[Node, set[Group]] = {}
+        for layer in (group for group in self.groups.values() if group.is_layer):
+            inside = set(layer.nodes)
+            for node in layer.nodes:
+                for value, producer in self.flow.sources[node]:
+                    if producer not in inside:
+                        fed.setdefault(value, set()).add(layer)
+        labels, taken = {}, Counter[str]()
+        for value, layers in fed.items():
+            if max(Counter(self.parents[layer] for layer in layers).values()) >= _MANY_LAYERS:
+                label = _port_name(value)
+                taken[label] += 1
+                labels[value] = label if taken[label] == 1 else f"{label} {taken[label]}"
+        return labels
+
+    # ----------------------------------------------------------------------------- building
+
+    def _place_in_modules(self) -> None:
+        made: dict[tuple[Any, ...], Group] = {(): self.root}
+        for node in self.flow.sources:
+            chain = self._chain(node)
+            if chain not in made:
+                for depth, (path, detail, is_module) in enumerate(chain):
+                    if chain[: depth + 1] not in made:
+                        parent = made[chain[:depth]]
+                        title = path.removeprefix(f"{parent.module}.") if is_module else detail
+                        # `layers.0@1` is the second call of `layers.0`.
+                        module = path if is_module else None
+                        group = Group(f"g:{path}", title, detail if is_module else "graph", module)
+                        group.is_layer = is_module and bool(numbered(title)[1])
+                        made[chain[: depth + 1]] = group
+                        parent.children.append(group)
+            made[chain].children.append(node)
+
+    def _chain(self, node: Node) -> tuple[tuple[str, str, bool], ...]:
+        """``(path, class, is a module)`` of each module and nested graph around the node."""
+        outer: tuple[tuple[str, str, bool], ...] = ()
+        if node.graph in self.flow.callers:
+            path = self.flow.names[node].rpartition("/")[0]
+            own = (f"{path}/", path.rpartition(".")[2], False)
+            outer = (*self._chain(self.flow.callers[node.graph]), own)
+        stack = [] if node.op in ("placeholder", "output") else nodes.module_stack(node)
+        paths = {path: kind for path, kind in stack if all(path != each[0] for each in outer)}
+        return (*outer, *((path, kind.rpartition(".")[2], True) for path, kind in paths.items()))
+
+    def _arrange(self, group: Group) -> None:
+        children: list[Item] = []
+        for child in group.children:
+            if isinstance(child, Group):
+                self._arrange(child)
+                only = child.children[0]
+                if len(child.children) == 1 and isinstance(only, Node) and child.module:
+                    self.sole_of[only] = child
+                    child = only
+            children.append(child)
+        group.children = self._in_parts(self._fold_runs(self._fold_repeats(group, children)))
+
+    def _fold_repeats(self, group: Group, items: list[Item]) -> list[Item]:
+        """Make a layer of each turn of a repeat that no single module spans."""
+        layers = [isinstance(item, Group) and item.is_layer for item in items]
+        long = len(items) > _MOST_CHILDREN
+        if not long and sum(layers) < 4:
+            return items
+        tokens = [self._signature(i) if isinstance(i, Group) else self._token(i) for i in items]
+
+        def worth(repeat: Repeat) -> bool:
+            if any(layers[repeat.start : repeat.start + repeat.period]):
+                return repeat.period == 1 or repeat.times > 2
+            return long and repeat.period > 1 and repeat.stop - repeat.start >= _PARTS
+
+        folded, done, count = list[Item](), 0, itertools.count()
+        for repeat in find_repeats(tokens, worth):
+            if repeat.period == 1 or self._stacks_well(items[repeat.start : repeat.stop], repeat):
+                continue
+            folded += items[done : repeat.start]
+            for start in range(repeat.start, repeat.stop, repeat.period):
+                title = f"block {next(count)}"
+                turn = self._in_parts(items[start : start + repeat.period])
+                folded.append(Group(f"{group.key}#{title}", title, "", None, True, turn))
+            done = repeat.stop
+        return folded + items[done:]
+
+    def _stacks_well(self, items: list[Item], repeat: Repeat) -> bool:
+        return sum(1 for _ in self.stacks(items)) < repeat.times
+
+    def _fold_runs(self, items: list[Item]) -> list[Item]:
+        """Beside layers, and where nothing depends on the input, loose operators are a group."""
+        beside_layers = sum(isinstance(item, Group) and item.is_layer for item in items) > 1
+
+        def loose(item: Item) -> bool:
+            if isinstance(item, Group) or item.op != "call_function" or item in self.sole_of:
+                return False
+            return beside_layers or item not in self._varying
+
+        folded: list[Item] = []
+        for is_loose, each in itertools.groupby(items, loose):
+            run = list(each)
+            if is_loose and _SHORTEST_RUN <= len(run) < len(items):
+                folded.append(self._spanning(run, "run"))
+            else:
+                folded += run
+        return folded
+
+    def _in_parts(self, items: list[Item]) -> list[Item]:
+        stacks = list(self.stacks(items))
+        if len(stacks) <= _MOST_CHILDREN:
+            return items
+        ends = [i for i in items if isinstance(i, Node) and i.op in ("placeholder", "output")]
+        if 0 < len(ends) <= _PARTS:
+            inner = self._in_parts([item for item in items if item not in ends])
+            return ends + inner
+        size = max(_PARTS, -(-len(stacks) // _PARTS))
+        parts = (stacks[start : start + size] for start in range(0, len(stacks), size))
+        return [self._spanning([i for stack in part for i in stack], "part") for part in parts]
+
+    def _spanning(self, items: list[Item], prefix: str) -> Group:
+        first, last = members(items[0])[0], members(items[-1])[-1]
+        fixed = not any(node in self._varying for item in items for node in members(item))
+        title = f"{first.name} … {last.name}"
+        group = Group(f"{prefix}:{self.flow.names[first]}", title, "constant" if fixed else "")
+        group.children = self._in_parts(items)
+        return group
+
+    def _index(self, group: Group) -> None:
+        # A module that is called from two places has one path for two groups.
+        while group.key in self.groups:
+            group.key += "'"
+        self.groups[group.key] = group
+        for child in group.children:
+            self.parents[child] = group
+            if isinstance(child, Group):
+                self._index(child)
+
+    def _token(self, node: Node) -> int:
+        """Equal for calls of one operator on the same literals, with results of one type."""
+        if node not in self._tokens:
+            held = tuple(map(self.flow.type_of, self.flow.held.get(node, ())))
+            target = node.target if node.op == "call_function" else node.op
+            said = (target, _literals(node.args), _literals(node.kwargs), held)
+            self._tokens[node] = self._intern((*said, self.flow.type_of(node)))
+        return self._tokens[node]
+
+    def _signature(self, group: Group) -> int:
+        """Equal for groups of the same calls, wired alike."""
+        if group not in self._signatures:
+            numbers: dict[Node, int] = {}
+            said: list[Any] = [group.detail]
+            for node in group.nodes:
+                said.append(-1 - self._token(node))
+                for source in self.flow.sources[node]:
+                    said.append(numbers.setdefault(source.producer, len(numbers)))
+                numbers[node] = len(numbers)
+                if group.module:
+                    # A step that only gives a layer new weights gives them new names.
+                    held = self.flow.held.get(node, ())
+                    said += [self.flow.weights[weight].rpartition(".")[2] for weight in held]
+            self._signatures[group] = self._intern(tuple(said))
+        return self._signatures[group]
+
+    def _intern(self, value: Any) -> int:
+        return self._interned.setdefault(value, len(self._interned))
+
+
+def _literals(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_literals, value))
+    if isinstance(value, dict):
+        return tuple((key, _literals(item)) for key, item in value.items())
+    return None if isinstance(value, Node) else repr(value)
+
+
+def _port_name(value: Node) -> str:
+    """What a reader would call a shared value: ``attn_mask`` or ``cos``, not ``unsqueeze_5``."""
+    if value.op == "placeholder":
+        return value.name
+    for user in itertools.islice(value.users, 4):
+        for name, argument in nodes.arguments(user).items():
+            if argument is value and "mask" in name:
+                return name
+    origin = value
+    while len(inputs := origin.all_input_nodes) > 0:
+        if nodes.op_name(origin) == "getitem" and (inner := _nested_result(origin)) is not None:
+            origin = inner
+        elif len(inputs) == 1 and (kind_of(origin) == "layout" or nodes.op_name(origin) == "mul"):
+            if not nodes.is_tensor(inputs[0]) or not nodes.is_tensor(origin):
+                break
+            origin = inputs[0]
+        else:
+            break
+    name = nodes.op_name(origin)
+    return name if name in ("cos", "sin") else value.name
+
+
+def _nested_result(item: Node) -> Node | None:
+    """What a ``getitem`` takes from a call of one nested graph."""
+    call, index = item.args
+    references = [node for node in call.all_input_nodes if node.op == "get_attr"]  # type: ignore[union-attr]
+    held = graphs.attribute(references[0]) if len(references) == 1 else None
+    if not isinstance(held, GraphModule):
+        return None
+    results: Any = held.graph.output_node().args[0]
+    result = results[index] if isinstance(results, list | tuple) else None
+    return result if isinstance(result, Node) else None

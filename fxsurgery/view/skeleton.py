@@ -1,0 +1,110 @@
+"""The text of a rule that matches some nodes, as a start for one's own."""
+
+from __future__ import annotations
+
+import keyword
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxsurgery.errors import SurgeryError
+from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.shims import SYMBOLIC, OpOverload, expression
+from fxsurgery.view.flow import Flow
+
+_MOST_NODES = 200
+
+
+def skeleton(flow: Flow, chosen: Iterable[Node]) -> str:
+    """A pattern of the nodes and all between them, and a rule that replaces it with itself."""
+    region = _between(flow, {node for node in chosen if node.op == "call_function"})
+    inputs = dict.fromkeys(
+        source
+        for node in region
+        for source in node.all_input_nodes
+        if source not in region and nodes.is_tensor(source)
+    )
+    names = {node: node.name for node in region}
+    for node in inputs:
+        stem = flow.weights[node].rpartition(".")[2] if node in flow.weights else "x"
+        stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else "weight"
+        spellings = (f"{stem}{number or ''}" for number in range(len(names) + 1))
+        names[node] = next(name for name in spellings if name not in names.values())
+    results = [
+        node.name
+        for node in region
+        if nodes.is_tensor(node)
+        and any(user not in region and not nodes.is_metadata_check(user) for user in node.users)
+    ]
+    parameters = ", ".join(names[node] for node in inputs)
+    lines = [
+        "import torch",
+        "import fxsurgery as fxs",
+        "",
+        "aten = torch.ops.aten",
+        "",
+        "",
+        f"def my_pattern({parameters}):",
+        *(f"    {node.name} = {_call(node, names)}" for node in region),
+        f"    return {', '.join(results or [list(region)[-1].name])}",
+        "",
+        "",
+        "@fxs.rule(pattern=my_pattern)",
+        f"def my_rule({parameters}):",
+        f"    return my_pattern({parameters})  # Write the replacement here.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _between(flow: Flow, chosen: set[Node]) -> dict[Node, None]:
+    if len({node.graph for node in chosen}) != 1:
+        raise SurgeryError("Select one operator or more, all in one graph, to make a rule of.")
+    region: dict[Node, None] = {}
+    for node in graphs.ancestors(chosen):
+        if node in chosen or any(source in region for source in node.all_input_nodes):
+            region[node] = None
+    for node in list(region):
+        region.update(dict.fromkeys(u for u in node.users if u.target is operator.getitem))
+    if len(region) > _MOST_NODES:
+        raise SurgeryError(f"The selection spans {len(region)} nodes. Select a smaller part.")
+    return dict.fromkeys(sorted(region))
+
+
+def _call(node: Node, names: dict[Node, str]) -> str:
+    op = nodes.unwrap(node.target)
+    given = [_spelled(argument, names) for argument in node.args]
+    if op is operator.getitem:
+        return f"{given[0]}[{given[1]}]"
+    given += [f"{name}={_spelled(value, names)}" for name, value in node.kwargs.items()]
+    if isinstance(op, OpOverload):
+        return f"{'' if op.namespace == 'aten' else 'torch.ops.'}{op}({', '.join(given)})"
+    if getattr(op, "__module__", "") == "_operator" and len(given) == 2:
+        return f"{given[0]}.__{op.__name__}__({given[1]})"
+    raise SurgeryError(f"A pattern cannot hold {nodes.op_name(node)}. Leave {node.name} out.")
+
+
+def _spelled(value: Any, names: dict[Node, str]) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_spelled(item, names) for item in value)}]"
+    if isinstance(value, Node):
+        return names.get(value) or _size(value, names)
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
+
+
+def _size(node: Node, names: dict[Node, str]) -> str:
+    """A dynamic size, read off a tensor that the pattern has by then."""
+    value = nodes.value_of(node)
+    if not isinstance(value, SYMBOLIC):
+        raise SurgeryError(f"The selection reads {node.name}, which is no tensor. Select it too.")
+    first_use = min(user for user in node.users if user in names)
+    for tensor in (each for each in names if nodes.is_tensor(each) and each < first_use):
+        shape = nodes.shape_of(nodes.value_of(tensor))
+        if expression(value) in shape:
+            return f"{names[tensor]}.shape[{shape.index(expression(value))}]"
+    return "-1"
