@@ -12,6 +12,7 @@ from fxsurgery.errors import (
     SurgeryError,
     SurgeryWarning,
 )
+from fxsurgery.export import adapters
 from fxsurgery.ir.builder import GraphBuilder, single_op_builder
 from fxsurgery.ir.diff import Diff, diff
 from fxsurgery.ir.program import Program
@@ -72,6 +73,7 @@ __all__ = [
     "Verdict",
     "VerificationError",
     "Workbench",
+    "adapters",
     "demo",
     "diff",
     "draw",

@@ -29,7 +29,7 @@ from fxsurgery.measure.optimize import Optimization, optimize
 from fxsurgery.measure.profile import Profile, profile
 from fxsurgery.measure.report import Report
 from fxsurgery.measure.verify import verify
-from fxsurgery.rewrite import edits, search
+from fxsurgery.rewrite import edits, foreign, search
 from fxsurgery.rewrite.match import Found, Match, counted
 from fxsurgery.rewrite.passes import Pass, as_pass
 from fxsurgery.rewrite.refusal import Refusal
@@ -69,6 +69,11 @@ class Surgery(History):
 
         return Workbench(self)._repr_mimebundle_(**options)
 
+    def _ipython_display_(self) -> None:
+        from fxsurgery.view.workbench import Workbench
+
+        Workbench(self)._ipython_display_()
+
     # ------------------------------------------------------------------------------ inspect
 
     def select(
@@ -82,8 +87,9 @@ class Surgery(History):
         where: Callable[[Node], Any] | None = None,
     ) -> Selection:
         """The nodes that pass every test given."""
-        tests = {"module": module, "shape": shape, "dtype": dtype, "name": name, "where": where}
-        return select(self.program, op, **tests)
+        return select(
+            self.program, op, module=module, shape=shape, dtype=dtype, name=name, where=where
+        )
 
     def summary(
         self,
@@ -118,15 +124,23 @@ class Surgery(History):
 
     def apply(
         self,
-        action: Action,
+        action: Action | Callable[..., Any],
         *,
         within: str | None = None,
         at: Place | Iterable[Place] | None = None,
     ) -> Step:
         """Apply a pass or rule everywhere, ``within`` a module (a glob), or ``at`` some matches.
 
-        ``at`` takes matches from ``find``, or the nodes at which they end.
+        ``at`` takes matches from ``find``, or the nodes at which they end. ``action`` may
+        also be a ``PassBase``, an ``ExportPass`` or a function that edits a ``GraphModule``.
         """
+        if foreign.is_foreign(action):
+            if within is not None or at is not None:
+                raise SurgeryError(
+                    "A pass from another library runs on the whole graph: leave out within= and "
+                    "at=, or apply it to s.cut(...)."
+                )
+            return self._record(foreign.apply(self.program, action))
         self._remember(action)
         step = _step(self.program, action, within, at)
         broken = next((refusal for refusal in step.refusals if refusal.error), None)

@@ -120,7 +120,7 @@ def _bounds(args: dict[str, Any], length: Any) -> tuple[Any, Any]:
 def identity_input(node: Node, call: Call | None = None) -> Node | None:
     """The input that the node provably returns unchanged, perhaps in another layout."""
     call = call or canonical(node)
-    source = call.args.get("self", call.args.get("input"))
+    source: Any = call.args.get("self", call.args.get("input"))
     if not nodes.is_tensor(source) or not nodes.is_tensor(node):
         return None
     if call.name == "permute":

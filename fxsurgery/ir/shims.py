@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -27,6 +28,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "enable_python_dispatcher",
     "pytree",
     "statically_known_true",
 ]
@@ -123,7 +125,9 @@ def assumptions(mode: FakeTensorMode) -> list[str]:
     """What tracing in a scratch mode assumed about sizes, beyond their declared ranges."""
     env = mode.shape_env
     assert env is not None
-    deferred = [check for checks in env.deferred_runtime_asserts.values() for check in checks]
+    deferred: list[Any] = [
+        check for checks in env.deferred_runtime_asserts.values() for check in checks
+    ]
     return [str(guard.expr) for guard in (*env.guards, *deferred)]
 
 
@@ -138,7 +142,7 @@ def computing_metadata(mode: FakeTensorMode) -> Iterator[None]:
     with ExitStack() as stack:
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
-            stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+            stack.enter_context(enable_python_dispatcher())
         stack.enter_context(torch.no_grad())
         stack.enter_context(mode)
         yield
@@ -194,7 +198,7 @@ def trace(
         return function(*inputs)  # make_fx would miscount a bound method's parameters.
 
     traced = dispatch_functionalize(call, FunctionalTensorMode()) if functionalize else call
-    with outside_any_trace(), quietly(), mode, torch._dispatch.python.enable_python_dispatcher():
+    with outside_any_trace(), quietly(), mode, enable_python_dispatcher():
         return make_fx(traced, decompositions, pre_dispatch=not functionalize)(*values)
 
 
@@ -218,6 +222,8 @@ def check_input_sizes(placeholders: list[fx.Node], values: list[Any], ranges: An
     """Raise RuntimeError where values do not fit the placeholders' sizes and ranges."""
     from torch._export.utils import _check_input_constraints_for_graph
 
-    paths = [(pytree.MappingKey("inputs"), pytree.MappingKey(node.name)) for node in placeholders]
-    named = [((pytree.SequenceKey(1), *path[1:]), v) for path, v in zip(paths, values, strict=True)]
+    named: list[Any] = [
+        ((pytree.SequenceKey(1), pytree.MappingKey(node.name)), value)
+        for node, value in zip(placeholders, values, strict=True)
+    ]
     _check_input_constraints_for_graph(placeholders, named, ranges)

@@ -18,6 +18,8 @@ from fxsurgery.measure.verify import verify
 from fxsurgery.progress import progress
 from fxsurgery.rewrite import Pass, Step
 
+_NOISE = 1.03
+
 
 class Candidate(NamedTuple):
     """Passes that are judged together. One that merely swaps a kernel must win to stay."""
@@ -142,12 +144,13 @@ def _steps(
 
 def _too_slow(candidate: Candidate, first: Timing, before: Timing, after: Timing) -> str:
     ratio = f"{after.median / before.median:.2f}x the time"
-    if after.slower_than(before):
-        return f"{ratio}, so what was there stays"
+    # Under heavy noise nothing is provably slower, so the medians must agree too.
+    if after.slower_than(before) or after.median > _NOISE * before.median:
+        return f"{ratio}; the old code stays"
     if after.slower_than(first):
         return "with it the model is slower than before optimising"
     if candidate.must_gain and not after.faster_than(before):
-        return f"{ratio} is no clear gain, so what was there stays"
+        return f"no clear gain ({ratio})"
     return ""
 
 

@@ -78,7 +78,7 @@ def _read_scores(at: Cursor, node: Node, scale: float = 1.0) -> Scores | None:
         if number is not None and isinstance(scores, Node):
             found = _read_scores(at, scores, scale)
             if found is not None:
-                mask = args.get("mask", args.get("condition"))
+                mask = args["condition" if name == "where" else "mask"]
                 found.hidden.append(_plain(at, Hidden(mask, not kept_first, number * scale)))
     if found is not None:
         found.chain.append(node)

@@ -157,9 +157,9 @@ class SketchMatcher:
             return
         fitting = [node for node, _ in chain if self.reader.call(node).name == target.name]
         if not fitting:
-            found = chain[-1][0]
-            alike = len(found.all_input_nodes) == len(target.operands)
-            self._missed(found, target.name, show(self.reader, found), state, 0.5 * alike)
+            other = chain[-1][0]
+            alike = len(other.all_input_nodes) == len(target.operands)
+            self._missed(other, target.name, show(self.reader, other), state, 0.5 * alike)
         for node in fitting:
             yield from self._term(target, node, state)
 

@@ -181,11 +181,7 @@ def _check_memory(match: Match) -> None:
             continue
         shared = {nodes.storage_owner(old), nodes.storage_owner(owner)}
         for node in (*reader.writes, *reader.calls_of("as_strided")):
-            touched = (
-                node.all_input_nodes[:1]
-                if node.target.namespace == "aten"
-                else node.all_input_nodes
-            )  # type: ignore[union-attr]
+            touched = node.all_input_nodes[:1] if nodes.is_aten(node) else node.all_input_nodes
             require(
                 shared.isdisjoint(map(nodes.storage_owner, touched)),
                 f"{node.name} depends on which memory {old.name} shares, and that could change",
@@ -201,7 +197,7 @@ def settle(candidates: Iterable[Match]) -> tuple[list[Match], list[Refusal]]:
     def decline(match: Match, reason: str) -> None:
         refusals.append(Refusal(match.rule.name, reason, match.nodes[::-1], match.root))
 
-    late = []
+    late: list[Match] = []
     for match in candidates:
         # Removing a node or passing a value on repeats no work, so it needs only its own root.
         computes = match._fragment is not None and match._fragment.run_time_nodes

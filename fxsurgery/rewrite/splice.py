@@ -292,7 +292,7 @@ def _needs_its_layout(node: Node) -> bool:
     return name in _READS_MEMORY_LAYOUT or name.startswith("_scaled_dot_product")
 
 
-def _in_order(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def _in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """A dense copy whose axes lie in memory in ``order``."""
     if list(order) == sorted(order):
         return x.clone(memory_format=torch.contiguous_format)

@@ -90,7 +90,7 @@ class Fragment:
 def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Node]:
     """The nodes among a call's arguments, in the order of the fragment's placeholders."""
     found: list[Node] = []
-    fx.map_arg((args, kwargs), found.append)  # type: ignore[arg-type]
+    fx.map_arg((args, kwargs), found.append)
     return found
 
 
@@ -173,7 +173,7 @@ class Tracer:
     ) -> tuple[Callable[..., Any], list[Any]]:
         def flat(*values: Any) -> tuple[Any, ...]:
             remaining = iter(values)
-            bound: Any = fx.map_arg((args, kwargs), lambda _: next(remaining))  # type: ignore[arg-type]
+            bound: Any = fx.map_arg((args, kwargs), lambda _: next(remaining))
             return tuple(pytree.tree_leaves(function(*bound[0], **bound[1])))
 
         with shims.outside_any_trace():
@@ -261,7 +261,7 @@ def trace_flat(
 
 
 def _written_inputs(graph: fx.Graph) -> frozenset[int]:
-    owners = set()
+    owners: set[Node] = set()
     for node in filter(nodes.writes, graph.nodes):
         named = nodes.arguments(node)
         for parameter in nodes.operator_of(node)._schema.arguments:
@@ -296,7 +296,7 @@ def _tidied(traced: GraphModule, mode: shims.FakeTensorMode) -> GraphModule:
                 number = held.item() if held.dim() == 0 and not held.is_meta else None
             if number is not None:
                 with graph.inserting_before(node):
-                    options = {"dtype": held.dtype, "device": held.device}
+                    options: dict[str, Any] = {"dtype": held.dtype, "device": held.device}
                     spelled = graph.call_function(aten.scalar_tensor.default, (number,), options)
                 spelled.meta = node.meta
                 node.replace_all_uses_with(spelled)

@@ -99,7 +99,7 @@ def test_decomposed_attention_fuses_back(name):
 )
 def test_hugging_face_masks_are_proved_for_every_length(family, options, dynamic, causal):
     model, args, _ = hugging_face(family, layers=1, **options)
-    s = fxs.Surgery(model, args, dynamic_shapes=({1: Dim("n", max=64)},) if dynamic else None)
+    s = fxs.Surgery(model, args, dynamic_shapes=({1: Dim.DYNAMIC(max=64)},) if dynamic else None)
     s.apply(fuse_sdpa)
     step = s.apply(simplify_attention)
     (call,) = attention_calls(s)
