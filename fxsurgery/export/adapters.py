@@ -186,8 +186,14 @@ def edge_pass(action: Any, *, compile_config: Any = None, dump: Folder = None) -
 
 
 class _InductorPass(Adapter):
+    def __init__(self, action: Any, dump: Folder = None, owner: Adapter | None = None) -> None:
+        super().__init__(action, dump)
+        self._owner = owner or self  # A backend keeps one record, whichever stage does the work.
+        compiler.custom_pass_class().register(_InductorPass)
+
     def __call__(self, graph: fx.Graph) -> None:
-        self._in_place(graph.owning_module, compiler.inductor_dialect())  # type: ignore[arg-type]
+        assert graph.owning_module is not None
+        self._owner._in_place(graph.owning_module, compiler.inductor_dialect())
 
     def uuid(self) -> str | None:
         return fingerprint(self.action)
@@ -198,7 +204,6 @@ def inductor_pass(action: Any, *, dump: Folder = None) -> Any:
 
     Its ``uuid()`` follows the rules' code, options and what they read, so the cache stays valid.
     """
-    compiler.custom_pass_class().register(_InductorPass)
     return _InductorPass(action, dump)
 
 
@@ -210,8 +215,7 @@ class _CompileBackend(Adapter):
     def __call__(self, graph_module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         traced, late = compiler.traced_to_aten(graph_module, inputs), None
         if traced is None:
-            late = inductor_pass(self.action)
-            late._in_place = self._in_place  # One record, whichever stage does the work.
+            late = _InductorPass(self.action, owner=self)
         elif self._in_place(traced, ATEN):
             graph_module = traced
         if self._then == "inductor":

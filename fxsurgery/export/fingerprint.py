@@ -90,7 +90,7 @@ def _contents(value: Any) -> Any:
         if value.is_meta or type(value) not in (torch.Tensor, torch.nn.Parameter):
             raise _Opaque
         data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        return tuple(value.shape), value.dtype, hashlib.sha256(data).digest()
+        return tuple(value.shape), value.dtype, hashlib.sha256(data.data).digest()
     if isinstance(value, types.CodeType):
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
     if isinstance(value, types.FunctionType):

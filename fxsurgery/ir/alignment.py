@@ -117,7 +117,7 @@ class _Aligner:
                 waiting[call, _origin(node)].append(node)
         for node in self._new:
             if node not in self._back:
-                call = (self._labels[node], *map(self._back.get, self._operands[node]))  # type: ignore[arg-type]
+                call = (self._labels[node], *map(self._back.get, self._operands[node]))
                 for twins in (waiting.get((call, _origin(node))), waiting.get(call)):
                     while twins and node not in self._back:
                         self._pair_if_alike(twins.popleft(), node)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, free_symbols
 
@@ -99,8 +100,12 @@ class GraphBuilder:
         fake_args, fake_kwargs = pytree.tree_map(self._fake_argument, given)
         try:
             op = _overload(op, fake_args, fake_kwargs)
-            python_kernels = torch._dispatch.python.enable_python_dispatcher()
-            with shims.quietly(), torch.no_grad(), self.fake_tensor_mode, python_kernels:
+            with (
+                shims.quietly(),
+                torch.no_grad(),
+                self.fake_tensor_mode,
+                enable_python_dispatcher(),
+            ):
                 result = op(*fake_args, **fake_kwargs)
         except SurgeryError:
             raise

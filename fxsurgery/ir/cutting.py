@@ -24,11 +24,14 @@ from fxsurgery.ir.query import select
 def cut(program: Program, what: Any, inputs: Inputs | None = None) -> Program:
     """The program that computes what leaves a region from what enters it.
 
-    ``what`` is a module path or glob, a node or its name, several of those, or a match. The
-    program runs on ``inputs``, or its example, as far as the region: the values that enter it
-    become the example inputs, and fix any dynamic size. Weights stay weights, and are shared.
+    ``what`` is a module path or glob, a node or its name, several of those, a match or a site.
+    The program runs on ``inputs``, or its example, as far as the region: the values that enter
+    it become the example inputs, and fix any dynamic size. Weights stay weights, and are shared.
     """
-    members = _members(program, what)
+    region = getattr(what, "before", what)
+    if isinstance(region, Region) and not all(node in program.names for node in region.outputs):
+        region = getattr(what, "after", region)  # Of a site's two sides, the one that is here.
+    members = _members(program, region.nodes if isinstance(region, Region) else what)
     sources = dict.fromkeys(source for node in members for source in node.all_input_nodes)
     inside = set(members)
     entering = [source for source in sources if source not in inside]
@@ -53,6 +56,8 @@ def cut(program: Program, what: Any, inputs: Inputs | None = None) -> Program:
         if node.op == "get_attr":
             attributes[str(node.target)] = _with_fixed_sizes(graphs.attribute(node))
     leaving = [copies[node] for node in members if _leaves(node, inside)]
+    if isinstance(region, Region):
+        leaving = [copies[node] for node in region.outputs if node in inside]
     graph.output(leaving[0] if len(leaving) == 1 else tuple(leaving))
 
     label = what if isinstance(what, str) else members[-1].name
@@ -62,11 +67,7 @@ def cut(program: Program, what: Any, inputs: Inputs | None = None) -> Program:
 
 
 def _members(program: Program, what: Any) -> list[Node]:
-    region = getattr(what, "before", what)
-    if isinstance(region, Region):
-        named: Iterable[Any] = region.nodes
-    else:
-        named = [what] if isinstance(what, Node | str) else what
+    named: Iterable[Any] = [what] if isinstance(what, Node | str) else what
     chosen: set[Node] = set()
     for one in named:
         is_module = isinstance(one, str) and one not in program.nodes

@@ -150,7 +150,9 @@ def _operator_test(program: Program, op: Any) -> Test:
     if matching or "*" in name:
         return lambda node: nodes.op_name(node) in matching
     for path in (f"aten.{name}", name):
-        known = functools.reduce(lambda o, part: getattr(o, part, None), path.split("."), torch.ops)
+        known: Any = torch.ops
+        for part in path.split("."):
+            known = getattr(known, part, None)
         if "." in path and callable(known):
             if isinstance(known, OpOverload):
                 return _operator_test(program, known)

@@ -74,11 +74,12 @@ def _run(action: Any, name: str, program: Program, mode: Any) -> GraphModule | E
     given: Any = _exported_copy(program, mode) if whole else _graph_copy(program, mode)
     try:
         if isinstance(action, type):
-            action = action(given) if required else action()
-            kind = ExportedProgram if _is_program_pass(action) else None
+            action, kind = action(given) if required else action(), None
         graph_module = given.graph_module if whole else given
-        subject = {ExportedProgram: given, fx.Graph: graph_module.graph}.get(kind, graph_module)
-        result = action(given if _is_program_pass(action) else subject)
+        if kind is ExportedProgram or _is_program_pass(action):
+            result = action(given)
+        else:
+            result = action(graph_module.graph if kind is fx.Graph else graph_module)
     except SurgeryError:
         raise
     except Exception as error:
@@ -103,7 +104,7 @@ def _run(action: Any, name: str, program: Program, mode: Any) -> GraphModule | E
     if not whole:
         return result
     given._graph_module = result
-    return given  # type: ignore[no-any-return]
+    return given
 
 
 def _takes(action: Callable[..., Any]) -> tuple[type | None, int]:

@@ -111,7 +111,11 @@ def test_decompose_sdpa_under_executorch():
     merge = adapters.edge_pass(passes.merge_linears, compile_config=config)
     transformed = manager.transform([adapter, merge])
     program = transformed.exported_program()
-    assert adapter.matches == 1 and called(program.graph).count("linear") == 1
+    assert adapter.matches == 1
+    if hasattr(exir.pass_base, "ExportedProgramPassBase"):
+        assert called(program.graph).count("linear") == 1
+    else:
+        assert "fake weights" in merge.runs[0].refusals[0]
     assert "scaled_dot_product_attention" not in called(program.graph)
     assert "scaled_dot_product_attention" in called(manager.exported_program().graph)
     assert_same(program.module()(x), model(x))

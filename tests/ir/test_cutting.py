@@ -31,6 +31,9 @@ def test_a_match_can_be_cut_out_and_rewritten():
     small = fxs.Surgery(piece)
     assert len(small.apply(use_rms_norm).matches) == 1
     assert_same(run(small.program), run(piece))
+    site = s.apply(use_rms_norm).sites[2]
+    assert len(s.cut(site).select("rms_norm")) == 1
+    assert_same(run(s.cut(site).program), run(piece))
 
 
 def test_any_single_node_or_layer_runs():

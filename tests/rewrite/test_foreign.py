@@ -8,19 +8,9 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 import fxsurgery as fxs
 from fxsurgery.ir import nodes
-from fxsurgery.measure.verify import verify
-from fxsurgery.rewrite import foreign
 from tests.support import assert_same, count, family_surgery, reloaded, use_rms_norm
 
 aten = torch.ops.aten
-
-
-def applied(s, action):
-    return s._record(foreign.apply(s.program, action))
-
-
-def verified(s):
-    return verify(s.original, s.steps)
 
 
 def calls(graph, target):
@@ -49,7 +39,7 @@ class SpellSilu(PassBase):
 @pytest.mark.parametrize("action", [SpellSilu(), SpellSilu])
 def test_a_pass_is_a_step_like_any_other(action):
     s = family_surgery("Llama")
-    step = applied(s, action)
+    step = s.apply(action)
     assert [site.module for site in step.sites] == [f"model.layers.{i}.mlp.act_fn" for i in (0, 1)]
     new = [node for site in step.sites for node in site.after.nodes]
     assert [nodes.op_name(node) for node in new] == ["sigmoid", "mul"] * 2
@@ -57,7 +47,7 @@ def test_a_pass_is_a_step_like_any_other(action):
     assert set(s.program.nodes) - set(s.original.nodes) == {node.name for node in new}
     assert all(weight is s.original.weights[name] for name, weight in s.program.weights.items())
     assert len(s.apply(use_rms_norm).matches) == 5
-    report = verified(s)
+    report = s.verify()
     assert report.ok and not report.unchecked
     args = s.program.example_inputs[0]
     assert_same(reloaded(s)(*args), fxs.Surgery(s.original).module()(*args))
@@ -70,8 +60,8 @@ def test_verification_finds_the_wrong_site():
         first.target, second.target = lambda x: x * x.sigmoid(), aten.relu.default
 
     s, _, _ = small()
-    applied(s, half_wrong)
-    assert [failure.site.module for failure in verified(s).failures] == ["3"]
+    s.apply(half_wrong)
+    assert [failure.site.module for failure in s.verify().failures] == ["3"]
 
 
 def test_changes_that_are_right_only_together_are_one_site():
@@ -84,8 +74,8 @@ def test_changes_that_are_right_only_together_are_one_site():
         graph.erase_node(scale)
 
     s = fxs.Surgery(lambda x: ((x * 4) @ x).relu().sin(), (torch.randn(4, 4),))
-    assert len(applied(s, move_scale).sites) == 1
-    assert verified(s).ok
+    assert len(s.apply(move_scale).sites) == 1
+    assert s.verify().ok
 
 
 def test_a_retrace_keeps_names_and_modules():
@@ -95,7 +85,7 @@ def test_a_retrace_keeps_names_and_modules():
         return make_fx(gm, table, tracing_mode="fake", pre_dispatch=True)(*values)
 
     s, model, x = small()
-    applied(s, retrace)
+    s.apply(retrace)
     assert nodes.module_path(s.program.node("linear_1")) == "2"
     assert_same(reloaded(s)(x), model(x))
 
@@ -111,8 +101,8 @@ def test_added_tensors_and_modules_become_weights():
             output.args = ((gm.graph.call_module("head", (moved,)),),)
 
     s, model, x = small()
-    applied(s, extend)
-    applied(s, extend)
+    s.apply(extend)
+    s.apply(extend)
     expected = head(head(model(x) + shift) + shift)
     shift.zero_()
     assert len(s.program.weights) == 10
@@ -125,17 +115,17 @@ def test_a_pass_over_the_program_gets_weights_of_its_own():
 
     s, model, x = small()
     expected = model(x)
-    applied(s, double)
+    s.apply(double)
     assert_same(model(x), expected)
     assert_same(s.module().state_dict()["0.bias"], 2 * model[0].bias)
     assert s.program.weights["p_0_weight"] is s.original.weights["p_0_weight"]
-    assert not verified(s).ok
+    assert not s.verify().ok
 
 
 def test_a_write_to_shared_weights_is_noticed():
     s, model, _ = small()
     with pytest.raises(fxs.RewriteError, match=r"wrote to the weight 0\.bias"):
-        applied(s, lambda gm: model[0].bias.data.add_(1))
+        s.apply(lambda gm: model[0].bias.data.add_(1))
 
 
 def test_a_pass_cannot_fix_a_dynamic_size():
@@ -146,9 +136,9 @@ def test_a_pass_cannot_fix_a_dynamic_size():
 
     s, model, _ = small(dynamic_shapes=({0: torch.export.Dim("n")},))
     with pytest.raises(fxs.RewriteError, match="holds only while"):
-        applied(s, bake)
+        s.apply(bake)
     assert not isinstance(nodes.shape_of(s.program.node("silu").meta["val"])[0], int)
-    applied(s, SpellSilu())
+    s.apply(SpellSilu())
     x = torch.randn(9, 4)
     assert_same(reloaded(s)(x), model(x))
 
@@ -170,15 +160,15 @@ def test_branches_state_and_sizes_that_depend_on_data():
 
     model, x = Model().eval(), torch.tensor([1.0, -1, 2, 3])
     s = fxs.Surgery(model, (x,))
-    assert [site.graph for site in applied(s, everywhere).sites] == ["", "true_graph_0"]
-    assert verified(s).ok
+    assert [site.graph for site in s.apply(everywhere).sites] == ["", "true_graph_0"]
+    assert s.verify().ok
     module = reloaded(s)
     assert_same([module(x), module(-x)], [model(x), model(-x)])
 
 
 def test_a_pass_that_changes_nothing_keeps_the_program():
     s, _, _ = small()
-    step = applied(s, lambda gm: None)
+    step = s.apply(lambda gm: None)
     assert step.after is step.before and not step.sites
 
 
@@ -215,7 +205,7 @@ def add_input(graph):
 def test_failures_change_nothing(action, message):
     s, model, x = small()
     with pytest.raises(fxs.SurgeryError, match=message):
-        applied(s, action)
+        s.apply(action)
     assert not s.steps
     assert_same(s.module()(x), model(x))
 
@@ -242,7 +232,7 @@ def test_executorch_passes_run_as_steps():
     model, x = Model().eval(), torch.randn(2, 2, 6, 6)
     s = fxs.Surgery(exir.to_edge(torch.export.export(model, (x,))), (x,))
     with pytest.warns(fxs.SurgeryWarning, match="left the Core ATen operator set"):
-        applied(s, AddmmToLinearTransform())
+        s.apply(AddmmToLinearTransform())
     assert count(s, "linear") == 1
     for action, gone in [
         (FuseViewCopyTransform(), "view_copy"),
@@ -251,10 +241,10 @@ def test_executorch_passes_run_as_steps():
         (constant_prop_pass, "exp"),
     ]:
         before = count(s, gone)
-        assert applied(s, action).sites
+        assert s.apply(action).sites
         assert count(s, gone) == before - 1
         assert_same(s.exported().module()(x), model(x))
-    report = verified(s)
+    report = s.verify()
     assert report.ok and not report.unchecked, report
     s.jump(0)
     assert_same(s.module()(x), model(x))
