@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery.ops.preconditions import same_shape
-from fxsurgery.passes._reading import before_reshapes
+from fxsurgery.passes._reading import before_reshapes, call_of
 from fxsurgery.rewrite import Cursor, require
 
 aten = torch.ops.aten
-LINEARS = (aten.linear.default, aten.addmm.default, aten.mm.default, aten.matmul.default)
+LINEARS = tuple(op.default for op in (aten.linear, aten.addmm, aten.mm, aten.matmul, aten.bmm))
 
 
 class Linear(NamedTuple):
@@ -36,6 +36,8 @@ def read_linear(at: Cursor, node: Node) -> Linear | None:
         x, weight, bias = args["mat1"], args["mat2"], args["self"]
     elif call.name in ("mm", "matmul"):
         x, weight, bias = args["self"], args.get("mat2", args.get("other")), None
+    elif call.name == "bmm" and (repeated := call_of(at, args["mat2"], "expand")):
+        x, weight, bias = args["self"], repeated["self"], None  # lowered, with a strided input
     else:
         return None
     unknowable = at.graph.weights is None
@@ -43,7 +45,7 @@ def read_linear(at: Cursor, node: Node) -> Linear | None:
         return None
     if transposed and not (unknowable or at.graph.is_constant(weight)):
         return None
-    # Both flatten the input first. Siblings, and what made the input, lie behind that.
+    # A product of matrices flattens the input first. Its siblings and its maker lie behind that.
     rows = before_reshapes(at, x, same_rows=True) if at.value(x).dim() == 2 else at.graph.source(x)
     return Linear(rows, weight, bias, transposed, at.value(rows).dim() != at.value(x).dim())
 

@@ -12,6 +12,7 @@ from torch.fx import Node
 from fxsurgery.ops import QuantScheme
 from fxsurgery.ops.preconditions import known, same_shape
 from fxsurgery.passes._reading import (
+    before_cast,
     before_reshapes,
     before_widening,
     call_of,
@@ -55,6 +56,7 @@ class _Quotient:
     lowest: float
     highest: float
     rounded: bool
+    dtypes: frozenset[torch.dtype]
 
 
 def quantized_value(at: Cursor, node: Node) -> Node | None:
@@ -102,34 +104,36 @@ def _quotient(at: Cursor, cast: Node) -> _Quotient | None:
     if dtype_of(cast).itemsize != 1 or dtype_of(cast) == torch.bool:
         return None
     node = at.graph.call(cast).args["self"]
-    lowest, highest, rounded = -math.inf, math.inf, False
-    while args := call_of(at, node, "clamp", "round", "reshape"):
-        if call_of(at, node, "round"):
-            if args.get("decimals"):
-                return None
-            rounded = True
-        # A compiler splits one clamp into clamp_min and clamp_max.
+    lowest, highest, rounded, dtypes = -math.inf, math.inf, False, set()
+    # A compiler splits one clamp into clamp_min and clamp_max, and does them in float32.
+    while args := call_of(at, step := before_cast(at, node), "clamp", "round", "reshape"):
         low, high = (at.graph.literal(args.get(name)) for name in ("min", "max"))
-        if isinstance(low, Node) or isinstance(high, Node):
+        if isinstance(low, Node) or isinstance(high, Node) or args.get("decimals"):
             return None
         lowest = lowest if low is None else max(lowest, low)
         highest = highest if high is None else min(highest, high)
+        rounded = rounded or bool(call_of(at, step, "round"))
+        dtypes |= {dtype_of(node), dtype_of(step)}
         node = args["self"]
     node = before_widening(at, node)
+    return _Quotient(node, *_operands(at, node), lowest, highest, rounded, frozenset(dtypes))
+
+
+def _operands(at: Cursor, node: Node) -> tuple[Node, Any, Node | None]:
+    """The values, their scale, and the node that takes its reciprocal if one does."""
     division = call_of(at, node, "div")
     if division and division.get("rounding_mode") is None and is_tensor(division["self"]):
-        return _Quotient(node, division["self"], division["other"], None, lowest, highest, rounded)
-    unread = None
+        return division["self"], division["other"], None
     for values, other in factors(at, node):
         # Python's `1 / scale` is traced as reciprocal(scale) * 1.
         inverse = next((f for f, one in factors(at, other) if number(at, one) == 1), other)
         if args := call_of(at, inverse, "reciprocal"):
-            return _Quotient(node, values, args["self"], inverse, lowest, highest, rounded)
+            return values, args["self"], inverse
         if multiplier := number(at, other):
-            return _Quotient(node, values, 1 / multiplier, None, lowest, highest, rounded)
+            return values, 1 / multiplier, None
         if is_tensor(other) and _is_scale_for(at.value(other), at.value(values)):
-            unread = _Quotient(node, values, None, None, lowest, highest, rounded)
-    return unread or _Quotient(node, node, 1.0, None, lowest, highest, rounded)
+            return values, None, None
+    return node, 1.0, None
 
 
 def _is_scale_for(factor: torch.Tensor, values: torch.Tensor) -> bool:
@@ -147,6 +151,8 @@ def _spelled_out(at: Cursor, cast: Node, x: Node) -> Quantization:
         + ("FP8 values are rounded to integers" if quotient.rounded else "the cast truncates"),
     )
     working = dtype_of(quotient.node)
+    for dtype in quotient.dtypes - {working, torch.float32}:
+        refuse(f"the quotient passes through {dtype} on its way to the codes")
     narrow = _is_narrow({working, dtype_of(quotient.reciprocal or quotient.node)}, x, "quotient")
     how: dict[str, Any] = {"narrow_quotient": narrow, "reciprocal": bool(quotient.reciprocal)}
     if (fixed := number(at, quotient.scale)) is not None:

@@ -12,7 +12,7 @@ from torch.fx import Node
 from fxsurgery.ops.preconditions import same_shape
 from fxsurgery.rewrite import Binding, Cursor, refuse
 
-_OUTLINE_MATCHED = 0.9  # a refusal this close differs from its pattern only in a detail
+OUTLINE_MATCHED = 0.9  # a refusal this close differs from its pattern only in a detail
 
 
 def is_tensor(argument: Any) -> bool:
@@ -77,7 +77,7 @@ def first_match(at: Cursor, node: Node, patterns: Iterable[Callable[..., Any]]) 
         found = at.match(pattern, node)
         if isinstance(found, Binding):
             return found
-        if near is None and found.closeness > _OUTLINE_MATCHED:
+        if near is None and found.closeness > OUTLINE_MATCHED:
             near = found
     return None if near is None else refuse(near.reason)
 

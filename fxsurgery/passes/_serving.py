@@ -11,7 +11,9 @@ from torch import Tensor
 
 from fxsurgery import ops
 from fxsurgery.errors import RuleError
-from fxsurgery.rewrite import Rule, refuse, rule
+from fxsurgery.ops.preconditions import known
+from fxsurgery.passes._reading import OUTLINE_MATCHED, call_if_fit, dtype_of, results
+from fxsurgery.rewrite import Binding, Cursor, Proposal, Refusal, Rule, require, rule
 
 OUR_OPS = (
     "fxsurgery::silu_and_mul",
@@ -51,25 +53,38 @@ def _overload(op: Any, parameters: str) -> Any:
 
 @functools.cache
 def _rule(gate: Any, quantize: Any, fused: Any) -> Rule:
+    ours = [op.name() == name for op, name in zip((gate, quantize, fused), OUR_OPS, strict=True)]
+
     def gate_then_quantize(result: Tensor, product: Tensor, input: Tensor, scale: Tensor) -> Tensor:
         gate(product, input)
         quantize(result, product, scale)
         return result
 
-    def fits(result: Tensor, product: Tensor, input: Tensor, scale: Tensor) -> bool:
-        if product.dtype != input.dtype:
-            refuse(f"the product is rounded to {product.dtype}, not to the input's {input.dtype}")
-        if scale.numel() != 1:
-            refuse(f"the scale has shape {list(scale.shape)}, and the fusion takes one number")
-        ours = fused is ops.silu_and_mul_quant.overload
-        if ours and (reason := ops.silu_and_mul_quant_unfit(result, input, scale)):
-            refuse(reason)
-        return True
-
-    @rule(pattern=gate_then_quantize, where=fits)
-    def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> Tensor:
-        """Operators that write into a given result."""
-        fused(result, input, scale)
+    def in_one(result: Tensor, input: Tensor, scale: Tensor) -> Tensor:
+        # Our kernel takes whatever its two parts do, a dynamic width included.
+        if ours[2] and not all(ours):
+            call_if_fit(fused, ops.silu_and_mul_quant_unfit, result, input, scale)
+        else:
+            fused(result, input, scale)
         return result
+
+    @rule(root=quantize)
+    def silu_and_mul_quant(at: Cursor) -> Proposal | Refusal | None:
+        """Operators that write into a given result."""
+        # Once functionalised, such a call gives the tensor that it wrote as its second result.
+        written = results(at.node, 1)
+        found = at.match(gate_then_quantize, written[0]) if written else None
+        if not isinstance(found, Binding):
+            return found if found and found.closeness > OUTLINE_MATCHED else None
+        result, product, input, scale = found.values.values()
+        require(
+            dtype_of(product) == dtype_of(input),
+            f"the product is rounded to {dtype_of(product)}, not to the input's {dtype_of(input)}",
+        )
+        require(known(at.value(scale).numel() == 1), "the fusion takes one number as its scale")
+        inputs, operands = (result, product, input, scale), (result, input, scale)
+        return Proposal(
+            in_one, operands, {}, found.outputs, inputs, writable=(result,), exclusive=True
+        )
 
     return silu_and_mul_quant

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery import ops
+from fxsurgery.ops.custom_op import CustomOp
 from fxsurgery.ops.preconditions import known
 from fxsurgery.passes._gates import read_gate
-from fxsurgery.passes._norms import read_add_norm, read_norm
+from fxsurgery.passes._norms import AddNorm, read_add_norm, read_norm
 from fxsurgery.passes._quantizers import QUANTIZERS, quantized_value, read_quantization
 from fxsurgery.passes._reading import call_if_fit
 from fxsurgery.passes._serving import OUR_OPS, serving_rule
@@ -79,7 +80,7 @@ def _propose(
     kernel: tuple[Any, Any],
     tensors: Sequence[Any],
     options: Sequence[Any],
-    sums: Sequence[Node] = (),
+    sums: Sequence[Node],
 ) -> Proposal:
     first, *others = (read_quantization(at, node, x) for node in _quantizers(at)[x])
     require(
@@ -97,35 +98,25 @@ def _propose(
     return at.replace(fused, *arguments, may_store, outputs=list(roles), exclusive=True)
 
 
-@rule(root=QUANTIZERS)
-def gated_quantize(at: Cursor) -> Proposal | None:
-    """SwiGLU or GeGLU, then quantise."""
-    x = quantized_value(at, at.node)
-    if x is None or (gate := read_gate(at, x)) is None:
-        return None
-    kernel = ops.gated_quantize, ops.gated_quantize_unfit
-    return _propose(at, x, kernel, (gate.gate, gate.up), (gate.activation,))
+def _fusion(read: Callable[[Cursor, Node], Any], op: CustomOp, unfit: Any, tensors: int) -> Rule:
+    """``read`` gives the operator's arguments, of which the first ``tensors`` precede the scale."""
+
+    @rule(root=QUANTIZERS, name=op.name.partition("::")[2])
+    def fuse(at: Cursor) -> Proposal | None:
+        x = quantized_value(at, at.node)
+        if x is None or (found := read(at, x)) is None:
+            return None
+        *args, sums = found if isinstance(found, AddNorm) else (*found, ())
+        return _propose(at, x, (op, unfit), args[:tensors], args[tensors:], sums)
+
+    return fuse
 
 
-@rule(root=QUANTIZERS)
-def add_rms_norm_quantize(at: Cursor) -> Proposal | None:
-    """A residual add and RMSNorm, then quantise."""
-    x = quantized_value(at, at.node)
-    if x is None or (norm := read_add_norm(at, x)) is None:
-        return None
-    kernel = ops.add_rms_norm_quantize, ops.add_rms_norm_quantize_unfit
-    tensors = norm.x, norm.residual, norm.weight
-    return _propose(at, x, kernel, tensors, (norm.eps, norm.gain), norm.sums)
-
-
-@rule(root=QUANTIZERS)
-def rms_norm_quantize(at: Cursor) -> Proposal | None:
-    """RMSNorm, then quantise."""
-    x = quantized_value(at, at.node)
-    if x is None or (norm := read_norm(at, x)) is None:
-        return None
-    kernel = ops.rms_norm_quantize, ops.rms_norm_quantize_unfit
-    return _propose(at, x, kernel, (norm.x, norm.weight), (norm.eps, norm.gain))
+_FUSIONS = (
+    _fusion(read_gate, ops.gated_quantize, ops.gated_quantize_unfit, 2),
+    _fusion(read_add_norm, ops.add_rms_norm_quantize, ops.add_rms_norm_quantize_unfit, 3),
+    _fusion(read_norm, ops.rms_norm_quantize, ops.rms_norm_quantize_unfit, 2),
+)
 
 
 @make_pass
@@ -135,4 +126,4 @@ def fuse_quant(serving_ops: Sequence[Any] = OUR_OPS) -> list[Rule]:
     ``serving_ops`` names a serving engine's ``silu_and_mul``, ``static_scaled_fp8_quant`` and
     ``silu_and_mul_quant``.
     """
-    return [gated_quantize, add_rms_norm_quantize, rms_norm_quantize, serving_rule(serving_ops)]
+    return [*_FUSIONS, serving_rule(serving_ops)]

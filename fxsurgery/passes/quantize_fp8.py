@@ -15,7 +15,16 @@ from fxsurgery import ops
 from fxsurgery.errors import RuleError
 from fxsurgery.passes._linears import LINEARS, as_given, read_linear, require_fit
 from fxsurgery.passes._reading import call_if_fit
-from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, require, rule
+from fxsurgery.rewrite import (
+    Cursor,
+    GraphReader,
+    Proposal,
+    Rule,
+    make_pass,
+    precomputed,
+    require,
+    rule,
+)
 
 _FLOOR = 1e-12  # A row of zeros would otherwise get the scale 0, and NaN for codes.
 _PER_ROW = ops.QuantScheme("fp8_e4m3", "token", amax_floor=_FLOOR)
@@ -74,6 +83,9 @@ def quantize_fp8(
 
     @rule(root=LINEARS, accuracy="lossy")
     def linear_to_fp8(at: Cursor) -> Proposal | None:
+        if at.program is not None and at.memo.setdefault(linear_to_fp8, at.node) is at.node:
+            for glob in globs:  # A mistyped name would quantise the very layer that was to stay.
+                at.program.check_module(str(glob))
         linear = read_linear(at, at.node)
         if linear is None or any(at.graph.is_within(at.node, str(glob)) for glob in globs):
             return None
@@ -104,15 +116,15 @@ class _Magnitudes(fx.Interpreter):
         super().__init__(program.graph_module)
         self.extra_traceback = False
         self._program = program
+        self._reader = GraphReader(program.graph_module, program.dialect, weights=program.constants)
         self.largest: dict[str, float] = defaultdict(float)
 
     def run_node(self, n: Node) -> Any:
         if n.target in LINEARS:
             operands: Any = n.args[1:] if n.target is torch.ops.aten.addmm.default else n.args
             values, weight = self.env[operands[0]], operands[1]
-            name = _weight_name(self._program, weight)
-            if name != weight.name and values.numel():
-                top = float(values.abs().amax())
+            if self._reader.is_constant(weight) and values.numel():
+                name, top = _weight_name(self._program, weight), float(values.abs().amax())
                 if not math.isfinite(top):
                     raise RuleError(f"The input of {n.name} holds {top}. Calibrate on other data.")
                 self.largest[name] = max(self.largest[name], top)

@@ -58,6 +58,7 @@ def test_right_or_refused(action, name):
     if not step.matches:
         assert step.refusals and s.program is s.original
         return
+    assert (report := s.verify()).ok, report
     lossy = any(match.rule.accuracy == "lossy" for match in step.matches)
     (model, inputs), loaded = case.build(), reloaded(s)
     # The second call sees what the first wrote to buffers.

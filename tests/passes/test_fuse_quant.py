@@ -4,6 +4,8 @@ import torch.nn.functional as F
 
 import fxsurgery as fxs
 from fxsurgery import demo, ops, passes
+from fxsurgery.export import adapters
+from fxsurgery.export.compiler import without_code_generation
 from tests.passes.support import BF16, EXACT, FP8, calls, normal, only, refusal, rewritten
 from tests.support import assert_same, count, rms
 
@@ -87,6 +89,18 @@ def test_each_spelling_gives_eagers_codes_at_any_length(quantizer):
     assert_same(s.module()(*longer), model(*longer), **EXACT)
 
 
+@pytest.mark.parametrize("quantizer", [per_token, per_token_narrow, per_group])
+def test_spellings_as_inductor_lowers_them(quantizer):
+    def model(gate, up):
+        return quantizer(F.silu(gate) * up)
+
+    inputs, rewrite = normal((3, 256), (3, 256), dtype=BF16), adapters.inductor_pass(fuse)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda *a: without_code_generation(*a, rewrite))
+    assert_same(compiled(*inputs), model(*inputs), **EXACT)
+    assert rewrite.matches == 1, rewrite.runs
+
+
 @pytest.mark.parametrize("halves", [lambda x: x.chunk(2, -1), lambda x: (x[:, :16], x[:, 16:])])
 def test_packed_gate_and_up_are_read_in_place(halves):
     def model(packed, scale):
@@ -120,6 +134,7 @@ def test_norm_and_residual():
         (lambda y: to_fp8(y.view(-1, 8) / y.view(-1, 8).abs().amax(-1, True)), "covers 8"),
         (lambda y: to_fp8(y / torch.arange(1.0, 17.0)), "one number"),
         (lambda y: to_fp8(y * (448 / y.abs().amax())), "reciprocal"),
+        (lambda y: (y / 0.3).clamp(-448, 448).half().to(FP8), "through torch.float16"),
         (lambda y: (to_fp8(y / 0.5), to_fp8(y / 0.25)), "more than one way"),
     ],
 )

@@ -3,11 +3,14 @@ import torch
 
 import fxsurgery as fxs
 from fxsurgery import ops, passes
+from fxsurgery.export import adapters
+from fxsurgery.ops.custom_op import record_implementations
 from tests.passes.support import BF16, EXACT, FP8, calls, refusal, rewritten
 from tests.support import assert_same, reloaded
 
 fuse = passes.fuse_quant
 ENGINE = ("engine::silu_and_mul", "engine::static_scaled_fp8_quant", "engine::silu_and_mul_quant")
+UNCACHED = {"fx_graph_cache": False}  # A cached graph is fused already, and the pass would not run.
 
 _LIBRARY = torch.library.Library("engine", "FRAGMENT")
 for _op, _schema in [
@@ -52,6 +55,34 @@ def test_our_ops():
 def test_an_engines_own_ops():
     s = rewritten(serving(torch.ops.engine), inputs(), fuse(serving_ops=ENGINE), **EXACT)
     assert calls(s) == ["new_empty", "engine.silu_and_mul_quant"]
+
+
+@pytest.mark.parametrize("v2", [False, True])
+def test_it_fires_in_every_compilation(v2):
+    model, rewrite = serving(torch.ops.fxsurgery), adapters.inductor_pass(fuse)
+    options = {
+        **UNCACHED,
+        "post_grad_custom_pre_pass": rewrite,
+        "enable_auto_functionalized_v2": v2,
+    }
+    for compilations, dynamic in enumerate([False, False, True], start=1):
+        torch.compiler.reset()
+        compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, options=options)
+        given = inputs()
+        with record_implementations() as ran:
+            result = compiled(*given)
+        assert list(ran) == ["fxsurgery::silu_and_mul_quant"], rewrite.runs
+        assert rewrite.matches == compilations
+        assert_same(result, model(*given), **EXACT)
+
+
+def test_an_engines_own_ops_in_a_compilation():
+    model, given = serving(torch.ops.engine), inputs()
+    rewrite = adapters.inductor_pass(fuse(serving_ops=ENGINE))
+    torch.compiler.reset()
+    compiled = torch.compile(model, options={**UNCACHED, "post_grad_custom_post_pass": rewrite})
+    assert_same(compiled(*given), model(*given), **EXACT)
+    assert rewrite.matches == 1, rewrite.runs
 
 
 def test_a_group_shape_is_refused():

@@ -67,6 +67,8 @@ def test_skip_and_within():
     s = fxs.Surgery(demo.MLP(32), normal((4, 32)))
     assert [m.module for m in s.find(quantize(skip=["*e_proj", "up_proj"]))] == ["down_proj"]
     assert [m.module for m in s.find(quantize, within="up_proj")] == ["up_proj"]
+    with pytest.raises(fxs.SurgeryError, match="Did you mean 'up_proj'"):
+        s.apply(quantize(skip="upproj"))
 
 
 def test_a_tied_embedding_keeps_its_weight():
@@ -119,6 +121,27 @@ def test_static_scales_from_calibration():
     assert_same(reloaded(s)(x), expected)
     assert len(s.apply(passes.fuse_quant).matches) == 1
     assert_same(s.module()(x), expected)
+
+
+def test_products_of_activations_do_not_count_towards_calibration():
+    class Tied(nn.Embedding):
+        def forward(self, ids):
+            x = super().forward(ids)
+            return F.linear(((100 * x) @ x.t() @ x).tanh(), self.weight)
+
+    ids = torch.arange(4)
+    assert passes.calibrate(fxs.Surgery(Tied(8, 16), (ids,)).program, [ids]) == {"weight": 1.0}
+
+
+def test_a_lowered_linear_with_a_strided_input():
+    class Strided(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1))
+
+    model, (x,) = Strided(16, 8, bias=False).requires_grad_(False), normal((3, 4, 16))
+    s = fxs.Surgery(torch.export.export(model, (x,)).run_decompositions())
+    assert "bmm" in calls(s) and len(s.apply(quantize).matches) == 1
+    assert_same(s.module()(x), F.linear(per_row(x), per_row(model.weight)).transpose(0, 1))
 
 
 def test_calibration_of_another_program_is_refused():

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import fxsurgery as fxs
-from fxsurgery import passes
+from fxsurgery import passes, triton_kernel
 from fxsurgery.ops import registry
-from fxsurgery.ops.registry import triton_kernel
+from fxsurgery.ops.custom_op import record_implementations
 from tests.passes.support import (
     BF16,
     EXACT,
@@ -123,6 +123,28 @@ def test_users_kernel_is_spliced_saved_and_removed():
     fast_tanh.remove()
     assert not fxs.Surgery(model, inputs).find(replace)
     assert_same(reloaded(s)(*inputs), model(*inputs), **EXACT)
+
+
+@pytest.mark.gpu
+def test_users_triton_kernel_runs_on_the_gpu():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def negate(x, out, n, BLOCK: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + i, -tl.load(x + i, mask=i < n), mask=i < n)
+
+    @triton_kernel(aten.neg, requires=lambda x: x.is_contiguous())
+    def my_neg(x):
+        out = torch.empty_like(x)
+        negate[(triton.cdiv(x.numel(), 256),)](x, out, x.numel(), BLOCK=256)
+        return out
+
+    with record_implementations() as ran:
+        s = rewritten(lambda x: -x, (torch.randn(9, 70, device="cuda"),), replace, **EXACT)
+    assert ran["fxsurgery_user::my_neg"] == {"kernel"}
+    assert s.verify().ok
 
 
 def on_cuda_key(entry, *args, **kwargs):
