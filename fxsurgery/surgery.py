@@ -128,11 +128,13 @@ class Surgery(History):
         *,
         within: str | None = None,
         at: Place | Iterable[Place] | None = None,
+        accuracy: Accuracy | None = None,
     ) -> Step:
         """Apply a pass or rule everywhere, ``within`` a module (a glob), or ``at`` some matches.
 
         ``at`` takes matches from ``find``, or the nodes at which they end. ``action`` may
-        also be a ``PassBase``, an ``ExportPass`` or a function that edits a ``GraphModule``.
+        also be a ``PassBase``, an ``ExportPass`` or a function that edits a ``GraphModule``;
+        ``accuracy`` is then what verification holds it to.
         """
         if foreign.is_foreign(action):
             if within is not None or at is not None:
@@ -140,7 +142,11 @@ class Surgery(History):
                     "A pass from another library runs on the whole graph: leave out within= and "
                     "at=, or apply it to s.cut(...)."
                 )
-            return self._record(foreign.apply(self.program, action))
+            return self._record(
+                foreign.apply(self.program, action, accuracy=accuracy or "rounding")
+            )
+        if accuracy is not None:
+            raise SurgeryError("A rule declares its own accuracy: pass accuracy= to fxs.rule.")
         self._remember(action)
         step = _step(self.program, action, within, at)
         broken = next((refusal for refusal in step.refusals if refusal.error), None)

@@ -17,7 +17,7 @@ from fxsurgery.rewrite.matcher import ExactMatcher, Miss, SketchMatcher
 from fxsurgery.rewrite.parameters import Kind, find_example, name_of, parameters_of
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refusal, Refused
-from fxsurgery.rewrite.sketch import Sketch, draw_sketch
+from fxsurgery.rewrite.sketch import SOFT, Sketch, draw_sketch
 from fxsurgery.rewrite.tracing import Fragment, Tracer, operands
 
 _GRAPH_KINDS_TRIED = 48
@@ -155,7 +155,11 @@ class PatternSearch:
                     yield outcome
                 else:
                     # The outline is all there, so this is nearer than any miss of a sketch.
-                    misses.append((0.95 + 0.04 * outcome.score / (abs(outcome.score) + 4), outcome))
+                    closeness = 0.95 + 0.04 * outcome.score / (abs(outcome.score) + 4)
+                    behind = self._reader.source(outputs[-1]).all_input_nodes
+                    soft = self._reader.call(outputs[-1]).name in SOFT
+                    matched_too = (*outcome.matched, *(behind if soft else ()))
+                    misses.append((closeness, replace(outcome, matched=matched_too)))
             if matcher.miss is not None:
                 misses.append((0.9 * min(matcher.miss.score / max(size, 1), 1), matcher.miss))
         if not matched:

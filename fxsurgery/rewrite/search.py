@@ -52,7 +52,9 @@ def search(action: Pass, searched: Sequence[Scope], *, within: str | None = None
 
     matches, refusals = _examine(action, searched, wanted)
     covered = {node for match in matches for node in (match.root, *match.nodes)}
-    refusals = [r for r in refusals if r.closeness == 1 or r.node not in covered]
+    # What follows a match is no near miss of it.
+    ends = {m.root for m in matches}
+    refusals = [r for r in refusals if r.closeness == 1 or ends.isdisjoint(r.nodes)]
     nearest = {r.root: r for r in reversed(refusals) if r.root not in covered}
     ranked = [r for r in refusals if nearest.get(r.root) is r]
     near = [
@@ -209,9 +211,13 @@ def _root_operators(action: Pass, scope: Scope) -> str:
 def _nothing_to_try(action: Pass, searched: Sequence[Scope], within: str | None) -> Refusal:
     place = within or "the graph"
     expected = _root_operators(action, searched[0])
+    tried = any(
+        nodes.is_within(nodes.module_path(root), within or "")
+        for scope in searched
+        for rule in action.rules
+        for root in rule.roots(scope)
+    )
     reason = (
-        f"{place} has no {expected} to rewrite"
-        if "*" not in expected
-        else f"it finds nothing to do in {place}"
+        f"it finds nothing to do in {place}" if tried else f"{place} has no {expected} to rewrite"
     )
     return Refusal(action.name, reason, expected=expected, closeness=0)
