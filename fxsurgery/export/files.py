@@ -1,92 +1,119 @@
-"""Writing programs to ``.pt2`` files, and converting them to the edge dialect."""
+"""Write a program in the format that a file's name asks for, whole or not at all."""
 
 from __future__ import annotations
 
-import dataclasses
+import errno
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
 
-from fxsurgery.errors import ExportError, first_line
-from fxsurgery.ir import edge, nodes
+from fxsurgery.errors import ExportError, SurgeryError, first_line
+from fxsurgery.export import aoti, checking, pte, source
+from fxsurgery.export.portable import made_portable
+from fxsurgery.export.preparing import with_plain_outputs
+from fxsurgery.export.pte import to_edge
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.pt2 import Outputs
-from fxsurgery.ir.shims import pytree
+
+__all__ = ["Backend", "replacing", "save", "to_edge"]
+
+Backend = Literal["xnnpack", "aotinductor"]
+
+_FORMATS = {
+    (".pt2", None): "pt2",
+    (".pt2", "aotinductor"): "aoti",
+    (".pte", None): "pte",
+    (".pte", "xnnpack"): "pte",
+    (".py", None): "source",
+}
+
+
+def save(
+    program: Program,
+    path: str | os.PathLike[str],
+    *,
+    portable: bool = False,
+    check: bool = False,
+    backend: Backend | None = None,
+) -> Path:
+    """Write ``.pt2``, ``.pte``, or ``.py`` with ``.safetensors``. A failure changes no file.
+
+    ``portable`` leaves only PyTorch's own operators. ``check`` first runs the new file in a
+    fresh process and compares its outputs. ``backend`` is ``"xnnpack"`` to delegate a ``.pte``,
+    or ``"aotinductor"`` to compile a ``.pt2`` for the device that the model was captured on.
+    """
+    path = Path(path)
+    kind = _format_of(path, backend)
+    if program.dialect.name == "edge" and kind != "pte":
+        raise ExportError(
+            f"A {path.suffix} file cannot hold edge operators. Save a .pte, use "
+            "executorch.exir.save(s.exported(), path), or operate on the ATen program."
+        )
+    if check:
+        checking.require_checkable(program, kind, portable=portable)
+    with replacing(path) as scratch:
+        written = made_portable(program) if portable and kind != "pte" else program
+        try:
+            if kind == "pte":
+                pte.write(written, scratch, xnnpack=backend == "xnnpack")
+            elif kind == "aoti":
+                aoti.write(written, scratch)
+            elif kind == "source":
+                weights = scratch.with_suffix(".safetensors")
+                source.write(written, scratch, weights)
+            else:
+                _write_pt2(written if portable else with_plain_outputs(written, Outputs), scratch)
+        except (SurgeryError, OSError):
+            raise
+        except Exception as error:
+            raise ExportError(
+                f"{program.name} could not be written as {path.name} "
+                f"({first_line(error.__cause__ or error)}). No file has changed. "
+                "Try another format; s.module() and s.exported() still work in this process."
+            ) from error
+        if check:
+            checking.check(program, scratch, kind, portable=portable)
+        if kind == "source":
+            os.replace(weights, path.resolve().with_suffix(".safetensors"))
+    return path
+
+
+save_pt2 = save
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path that becomes ``path`` only if the block finishes."""
-    path = Path(path).resolve()
+    name, path = Path(path).name, Path(path).resolve()
     try:
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         with tempfile.TemporaryDirectory(prefix=".fxsurgery-", dir=path.parent) as folder:
-            yield Path(folder, path.name)
-            os.replace(Path(folder, path.name), path)
+            yield Path(folder, name)
+            os.replace(Path(folder, name), path)
     except OSError as error:
         raise ExportError(
-            f"Cannot write {path}: {error.strerror}. Choose a file in a folder that exists "
-            "and has room."
+            f"Cannot write {path}: {error.strerror or error}. Choose a file in a folder that "
+            "exists and has room."
         ) from error
 
 
-def save_pt2(program: Program, path: str | os.PathLike[str], *, portable: bool = False) -> None:
-    if program.dialect.name == "edge":
+def _format_of(path: Path, backend: str | None) -> str:
+    if (path.suffix, None) not in _FORMATS:
+        raise ExportError(f"Cannot tell the format of {path}: end its name with .pt2, .pte or .py.")
+    if not isinstance(backend, str | None) or (path.suffix, backend) not in _FORMATS:
         raise ExportError(
-            "torch.export.load cannot read edge operators. "
-            "Use executorch.exir.save(s.exported(), path), or operate on the ATen program."
+            f"A {path.suffix} file has no backend {backend!r}. Leave it out, or pass 'xnnpack' "
+            "with a .pte or 'aotinductor' with a .pt2."
         )
-    exported = with_output_class(program, dict if portable else Outputs).exported()
-    with replacing(path) as scratch, open(scratch, "wb") as file:
-        try:
-            torch.export.save(exported, file)
-        except (RuntimeError, TypeError, ValueError) as error:
-            cause = first_line(error.__cause__ or error)
-            raise ExportError(
-                f"PyTorch could not serialise {program.name} ({cause}). "
-                "s.module() and s.exported() still work in this process."
-            ) from error
+    return _FORMATS[path.suffix, backend]
 
 
-def with_output_class(program: Program, mapping: type) -> Program:
-    """Swap a library's output classes for ``mapping``, so that loading needs no such library."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            kind = dict if type(value) is dict else mapping
-            return kind((key, plain(item)) for key, item in value.items())
-        return type(value)(map(plain, value)) if type(value) in (tuple, list) else value
-
-    spec = program.calling.out_spec
-    outputs = pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
-    calling = dataclasses.replace(program.calling, out_spec=pytree.tree_structure(plain(outputs)))
-    return dataclasses.replace(program, calling=calling)
-
-
-def to_edge(program: Program, compile_config: Any = None) -> Any:
-    """An ``EdgeProgramManager``. Custom ops stay, as edge ops."""
-    exir = edge.exir()
-    if program.dialect.name == "edge":
-        config = compile_config or program.dialect.config
-        config = config or exir.EdgeCompileConfig(_check_ir_validity=False)
-        return exir.EdgeProgramManager(
-            program.exported(), compile_config=config, preserve_ops=config.preserve_ops
-        )
-    for name, node in program.nodes.items():
-        value = nodes.value_of(node)
-        if isinstance(value, torch.Tensor) and "float8" in str(value.dtype):
-            raise ExportError(
-                f"The edge dialect has no FP8, but {name} is {nodes.describe(value)}. "
-                "Undo the quantising step, or save a .pt2 instead."
-            )
-    try:
-        return exir.to_edge(program.exported(), compile_config=compile_config)
-    except Exception as error:
-        raise ExportError(
-            f"ExecuTorch could not lower {program.name} ({first_line(error)}). To skip its "
-            "checks pass compile_config=EdgeCompileConfig(_check_ir_validity=False)."
-        ) from error
+def _write_pt2(program: Program, path: Path) -> None:
+    with open(path, "wb") as file:
+        torch.export.save(program.exported(), file)

@@ -1,0 +1,86 @@
+"""AOTInductor packages, which hold our Triton kernels compiled and need no Python of ours."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxsurgery.errors import ExportError, first_line
+from fxsurgery.export import portable
+from fxsurgery.export.preparing import isolated, require_plain_weights, with_plain_outputs
+from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir.program import Program
+from fxsurgery.ir.shims import pytree
+from fxsurgery.ops.custom_op import CustomOp, custom_op_for
+
+# Precompiling the headers takes longer than the one compilation that they would serve.
+_OPTIONS = {"aot_inductor.package": True, "aot_inductor.precompile_headers": False}
+
+
+def write(program: Program, path: Path) -> None:
+    from torch._inductor import aot_compile
+    from torch._inductor.package import package_aoti
+
+    require_plain_weights(program, "An AOTInductor package")
+    # These are in the order that the program's structure has, whatever the example's was.
+    given = dict(zip(graphs.placeholders(program.graph), program.flat_inputs(), strict=True))
+    inputs = [given[node] for node in program.user_inputs]
+    args, kwargs = pytree.tree_unflatten(inputs, program.calling.in_spec)
+    if program.device.type != "cuda":
+        program = portable.with_references(program)
+    module: Any = isolated(with_plain_outputs(program)).module(check_guards=False)
+    expose_kernels(module, shims.fake_mode_of(module.graph))
+    with torch.no_grad():
+        package_aoti(str(path), aot_compile(module, args, kwargs, options=dict(_OPTIONS)))
+
+
+def expose_kernels(module: GraphModule, mode: shims.FakeTensorMode) -> None:
+    """Swap each custom op for its launcher, so that the compiler's tracing meets the launches."""
+    for _, nested in graphs.nested_graphs(module):
+        for node in nested.graph.nodes:
+            op = custom_op_for(nodes.operator_of(node))
+            if op is None:
+                continue
+            if nodes.is_functionalised(node):
+                node.target, node.args = _writing_launcher(op, mode), ()
+            else:
+                node.target = _launcher(op, mode)
+        nested.recompile()
+
+
+def _launcher(op: CustomOp, mode: shims.FakeTensorMode) -> Callable[..., Any]:
+    from fxsurgery.kernels.launch import traceable
+
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        known = len(shims.assumptions(mode))
+        try:
+            with traceable():
+                results = op.kernel(*args, **kwargs)
+        except Exception as error:
+            raise ExportError(
+                f"AOTInductor cannot trace the kernel of {op.name} ({first_line(error)}). "
+                "It must be a Triton kernel, launched through torch.library.wrap_triton. "
+                "With portable=True the reference is compiled instead."
+            ) from error
+        if assumed := shims.assumptions(mode)[known:]:
+            raise ExportError(
+                f"The compiled kernel of {op.name} would hold only while {' and '.join(assumed)}. "
+                "Capture the model with that size static, or pass portable=True."
+            )
+        return results
+
+    return launch
+
+
+def _writing_launcher(op: CustomOp, mode: shims.FakeTensorMode) -> Callable[..., Any]:
+    call = functools.partial(portable.call_on_copies, op, _launcher(op, mode))
+
+    def launch_on_copies(**wrapped: Any) -> Any:
+        return call(wrapped)
+
+    return launch_on_copies

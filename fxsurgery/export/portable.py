@@ -1,0 +1,125 @@
+"""Programs that need PyTorch alone: each custom op gives way to its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from fxsurgery.errors import ExportError
+from fxsurgery.export.preparing import (
+    require_plain_inputs,
+    require_plain_weights,
+    with_plain_outputs,
+)
+from fxsurgery.ir import nodes
+from fxsurgery.ir.program import Program
+from fxsurgery.ir.shims import OpOverload, pytree
+from fxsurgery.ops.custom_op import CustomOp, custom_op_for
+from fxsurgery.rewrite import Cursor, Pass, Proposal, Rule, rule, search
+from fxsurgery.rewrite.passes import as_pass
+from fxsurgery.rewrite.step import rewrite
+
+
+def made_portable(program: Program) -> Program:
+    """The program in PyTorch's own operators and containers, or an error that names the rest."""
+    require_plain_inputs(program)
+    if foreign := foreign_operators(program):
+        raise ExportError(
+            f"A portable file holds only PyTorch's own operators, and there is no reference for "
+            f"{', '.join(foreign)}. Rewrite those calls with a rule, or leave out portable=True."
+        )
+    require_plain_weights(program, "A portable file")
+    return with_plain_outputs(with_references(program))
+
+
+def with_references(program: Program) -> Program:
+    return applied_everywhere(inline_reference, program) if custom_calls(program) else program
+
+
+def applied_everywhere(action: Pass | Rule, program: Program) -> Program:
+    """The program after a rewrite that may refuse no site."""
+    found = search.search_program(as_pass(action), program)
+    for refusal in found.refusals:
+        if refusal.root is not None:
+            raise ExportError(
+                f"Cannot lower {nodes.op_name(refusal.root)} at {refusal.root.name}: "
+                f"{refusal.reason}. Undo the step that made it, or save an ordinary .pt2."
+            ) from refusal.error
+    return rewrite(program, found.matches)[0]
+
+
+def custom_calls(program: Program) -> dict[Node, CustomOp]:
+    """The calls of operators that have a reference: ours, and users' ``triton_kernel`` ones."""
+    found = {node: custom_op_for(nodes.operator_of(node)) for node in program.names}
+    return {node: op for node, op in found.items() if op is not None}
+
+
+def foreign_operators(program: Program) -> list[str]:
+    """The names of the operators that come neither with PyTorch nor with a reference."""
+    used = {nodes.operator_of(node) for node in program.names}
+    return sorted(
+        {
+            op._schema.name
+            for op in used
+            if isinstance(op, OpOverload)
+            and op.namespace not in ("aten", "prims")
+            and custom_op_for(op) is None
+        }
+    )
+
+
+@rule(root="*")
+def inline_reference(at: Cursor) -> Proposal | None:
+    op = custom_op_for(nodes.operator_of(at.node))
+    if op is None:
+        return None
+    if nodes.is_functionalised(at.node):
+        return at.replace(call_on_copies, op, op.reference, dict(at.node.kwargs))
+    return at.replace(_call_reference, op, at.args)
+
+
+def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
+    results = _call(op, op.reference, named)
+    operands = pytree.tree_leaves(dict(named))
+    # An operator's results are new tensors, but a reference may hand back an operand.
+    return map_aggregate(
+        results,
+        lambda x: x.clone() if isinstance(x, Tensor) and any(x is y for y in operands) else x,
+    )
+
+
+def _call(op: CustomOp, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
+    given = [argument for argument in op.overload._schema.arguments if argument.name in named]
+    return function(
+        *(named[argument.name] for argument in given if not argument.kwarg_only),
+        **{argument.name: named[argument.name] for argument in given if argument.kwarg_only},
+    )
+
+
+def call_on_copies(
+    op: CustomOp, function: Callable[..., Any], wrapped: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """What ``auto_functionalized`` gives for an op that writes, with ``function`` in its place."""
+    named = dict(wrapped)
+    copies = [base.clone() for base in named.get("_all_bases", ())]
+    for argument in op.overload._schema.arguments:
+        name = argument.name
+        if argument.alias_info is None or not argument.alias_info.is_write:
+            continue
+        if name in named:
+            named[name] = named[name].clone()
+            copies.append(named[name])
+            continue
+        view = {key.removeprefix(f"_{name}_"): value for key, value in wrapped.items()}
+        base = copies[view["base_index"]]
+        if "storage_offset" in view:
+            base = base.as_strided(view["size"], view["stride"], view["storage_offset"])
+        elif "slice_dim" in view:
+            start, end = view["slice_start"], view["slice_end"]
+            base = base.narrow(view["slice_dim"], start, end - start)
+        named[name] = base
+    return (_call(op, function, named), *copies)

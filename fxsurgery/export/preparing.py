@@ -1,0 +1,86 @@
+"""What several formats need done to a program, or need to be true of it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from fxsurgery.errors import ExportError
+from fxsurgery.ir import graphs, shims
+from fxsurgery.ir.program import Program
+from fxsurgery.ir.shims import pytree
+
+
+def skeleton(spec: pytree.TreeSpec) -> Any:
+    """The structure, with tensors as leaves: some libraries' classes take nothing else."""
+    return pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
+
+
+def children(container: Any) -> list[tuple[Any, Any]]:
+    """One level of a nested structure, as pairs of pytree key and value."""
+    found = pytree.tree_leaves_with_path(container, is_leaf=lambda value: value is not container)
+    return [(key, value) for (key,), value in found]
+
+
+def with_plain_outputs(program: Program, mapping: type = dict) -> Program:
+    """Swap output classes for tuples and ``mapping``, so that loading needs no other library."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value
+        items = [(key, plain(item)) for key, item in children(value)]
+        named = not any(isinstance(key, pytree.SequenceKey) for key, _ in items)
+        if isinstance(value, Mapping) or (named and not isinstance(value, tuple | list)):
+            kind = dict if type(value) is dict else mapping
+            return kind((key.key if hasattr(key, "key") else key.name, v) for key, v in items)
+        return (list if isinstance(value, list) else tuple)(item for _, item in items)
+
+    out_spec = pytree.tree_structure(plain(skeleton(program.calling.out_spec)))
+    calling = dataclasses.replace(program.calling, out_spec=out_spec)
+    return dataclasses.replace(program, calling=calling)
+
+
+def require_plain_inputs(program: Program) -> None:
+    pending = [skeleton(program.calling.in_spec)]
+    while pending:
+        value = pending.pop()
+        if type(value) in (tuple, list, dict, OrderedDict):
+            pending += [item for _, item in children(value)]
+        elif not isinstance(value, torch.Tensor):
+            raise ExportError(
+                f"{program.name} takes a {type(value).__name__}, which PyTorch alone does not "
+                "know. Capture a wrapper that takes tensors, tuples, lists or dictionaries."
+            )
+
+
+def require_plain_weights(program: Program, purpose: str) -> None:
+    for name, weight in program.weights.items():
+        target = program.input_specs[name].target
+        if type(weight) not in (torch.Tensor, torch.nn.Parameter):
+            raise ExportError(
+                f"{purpose} holds plain tensors only, but {target} is a {type(weight).__name__}. "
+                "Capture s.exported().run_decompositions({}), which unwraps tensor subclasses, "
+                "or save an ordinary .pt2."
+            )
+        if weight.is_meta:
+            raise ExportError(
+                f"{purpose} needs values, but {target} is on the meta device. "
+                "Replay the steps on the model with its real weights."
+            )
+
+
+def isolated(program: Program) -> ExportedProgram:
+    """An export with dynamic sizes of its own, so that a compiler cannot narrow the history's."""
+    exported = program.exported()
+    if program.range_constraints:
+        mode = shims.scratch_mode(shims.fake_mode_of(program.graph))
+        for _, nested in graphs.nested_graphs(exported.graph_module):
+            for node in nested.graph.nodes:
+                if "val" in node.meta:
+                    node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
+    return exported

@@ -1,0 +1,127 @@
+"""Lowering to ExecuTorch: the edge dialect, and ``.pte`` files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxsurgery import passes
+from fxsurgery.errors import ExportError, first_line
+from fxsurgery.export import portable
+from fxsurgery.export.preparing import isolated, require_plain_weights
+from fxsurgery.ir import edge, graphs, nodes, shims
+from fxsurgery.ir.program import Program
+
+_WAY_OUT = "Rewrite those calls with a rule, or save a .pt2 instead."
+
+
+def to_edge(program: Program, compile_config: Any = None) -> Any:
+    """An ``EdgeProgramManager``. Custom ops stay, as edge ops."""
+    exir = edge.exir()
+    if program.dialect.name == "edge":
+        config = compile_config or program.dialect.config
+        config = config or exir.EdgeCompileConfig(_check_ir_validity=False)
+        return exir.EdgeProgramManager(
+            isolated(program), compile_config=config, preserve_ops=config.preserve_ops
+        )
+    _require_no_fp8(program)
+    try:
+        return exir.to_edge(isolated(program), compile_config=compile_config)
+    except Exception as error:
+        raise ExportError(
+            f"ExecuTorch could not lower {program.name} ({first_line(error)}). To skip its "
+            "checks pass compile_config=EdgeCompileConfig(_check_ir_validity=False)."
+        ) from error
+
+
+def write(program: Program, path: Path, *, xnnpack: bool) -> None:
+    exir = edge.exir()
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    _require_no_fp8(program)
+    _require_bounded_sizes(program)
+    require_plain_weights(program, "A .pte")
+    if program.device.type != "cpu":
+        raise ExportError(
+            f"A .pte runs on the CPU, but {program.name} was captured on {program.device}. "
+            "Capture the model on the CPU and replay the steps there."
+        )
+    manager = _lowered(portable.with_references(program), xnnpack)
+    _require_out_variants(manager.exported_program().graph_module)
+    # Otherwise a buffer that the program writes would start with arbitrary values.
+    initialised = InitializedMutableBufferPass(list(program.written.values()))
+    result = manager.to_executorch(exir.ExecutorchBackendConfig(passes=[initialised]))
+    _require_kernels(result.executorch_program.execution_plan[0].operators)
+    with open(path, "wb") as file:
+        result.write_to_file(file)
+
+
+def _lowered(program: Program, xnnpack: bool) -> Any:
+    exir = edge.exir()
+    partitioners = []
+    if xnnpack:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        partitioners.append(XnnpackPartitioner())
+    if program.dialect.name == "aten":
+        # Its verifier rejects operators that the runtime has; we ask the runtime instead.
+        config = exir.EdgeCompileConfig(_check_ir_validity=False)
+        return exir.to_edge_transform_and_lower(
+            isolated(program), partitioner=partitioners, compile_config=config
+        )
+    if any(nodes.op_name(node) == "scaled_dot_product_attention" for node in program.names):
+        program = portable.applied_everywhere(passes.decompose_sdpa, program)
+    manager = to_edge(program)
+    return manager.to_backend(*partitioners) if partitioners else manager
+
+
+def _require_no_fp8(program: Program) -> None:
+    for name, node in program.nodes.items():
+        value = nodes.value_of(node)
+        if isinstance(value, torch.Tensor) and "float8" in str(value.dtype):
+            raise ExportError(
+                f"The edge dialect has no FP8, but {name} is {nodes.describe(value)}. "
+                "Undo the quantising step, or save a .pt2 instead."
+            )
+
+
+def _require_bounded_sizes(program: Program) -> None:
+    mode = shims.fake_mode_of(program.graph)
+    for node in filter(nodes.is_tensor, program.user_inputs):
+        for axis, size in enumerate(nodes.shape_of(nodes.value_of(node))):
+            if not shims.bounds(size, mode, {})[1] < 2**62:
+                raise ExportError(
+                    f"ExecuTorch plans memory ahead, but axis {axis} of {node.name} has no "
+                    "greatest size. Capture the model with Dim(name, max=...) for it."
+                )
+
+
+def _require_out_variants(graph_module: torch.fx.GraphModule) -> None:
+    missing = {}
+    for _, nested in graphs.nested_graphs(graph_module):
+        for node in nested.graph.nodes:
+            if nodes.is_edge_op(node.target):
+                try:
+                    node.target.to_out_variant()
+                except RuntimeError:
+                    missing[nodes.operator_of(node)._schema.name] = None
+    if missing:
+        raise ExportError(
+            f"ExecuTorch needs an out variant of each operator, and there is none of "
+            f"{', '.join(missing)}. Import the library that registers one. {_WAY_OUT}"
+        )
+
+
+def _require_kernels(operators: list[Any]) -> None:
+    """Other libraries' kernels are linked by their users; nobody adds ATen's."""
+    from executorch.runtime import Runtime
+
+    known = Runtime.get().operator_registry.operator_names
+    used = {f"{op.name}.{op.overload}".rstrip(".") for op in operators}
+    missing = sorted(name for name in used - known if name.startswith(("aten::", "prims::")))
+    if missing:
+        raise ExportError(
+            f"ExecuTorch's runtime has no kernel for {', '.join(missing)}. {_WAY_OUT}"
+        )
