@@ -1,0 +1,162 @@
+"""Apply a recipe, through the same calls that made it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+from fxsurgery import passes
+from fxsurgery.errors import RecipeError, SurgeryError, SurgeryWarning, first_line, suggestion
+from fxsurgery.export.recipe import Entry, Recipe, blaming, title
+from fxsurgery.export.recipe_recording import default_name
+from fxsurgery.export.recipe_values import decode, find_node, pick
+from fxsurgery.ir.program import Program
+from fxsurgery.rewrite import Match, Pass, Rule, Step, foreign, search
+from fxsurgery.rewrite.match import counted
+from fxsurgery.rewrite.passes import as_pass
+
+
+class Scratch(Protocol):
+    """A ``Surgery`` that can be thrown away if a step fails. Its edits are called by name."""
+
+    @property
+    def program(self) -> Program: ...
+
+    def apply(
+        self, action: Any, *, within: Any = None, at: Any = None, accuracy: Any = None
+    ) -> Step: ...
+
+
+def replay(scratch: Scratch, recipe: Recipe | str | os.PathLike[str], rules: Any = ()) -> None:
+    """Add one step to ``scratch`` for each of the recipe's."""
+    if isinstance(recipe, str | os.PathLike):
+        recipe = Recipe.load(recipe)
+    if not isinstance(recipe, Recipe):
+        raise RecipeError(
+            f"{recipe!r:.80} is no recipe. Pass s.recipe, or the path of a saved one."
+        )
+    given = _by_name(rules)
+    check_handed_in(recipe, given)
+    for number, entry in enumerate(recipe.steps, 1):
+        label = f"Step {number} ({title(entry)})"
+        with blaming(f"{label} cannot be replayed, so nothing has changed"):
+            step = _apply(scratch, entry, given)
+        if entry.get("sites") and not step.matches:
+            nearest = f": {step.refusals[0].reason}" if step.refusals else ""
+            recorded = counted(entry["sites"], "site", "sites")
+            message = f"{label} rewrote {recorded} when it was recorded, and none here{nearest}."
+            warnings.warn(message, SurgeryWarning, stacklevel=3)
+
+
+def _by_name(rules: Any) -> Mapping[str, Any]:
+    if isinstance(rules, Mapping):
+        return rules
+    several = () if rules is None else [rules] if callable(rules) else rules
+    if not isinstance(several, Iterable) or not all(map(callable, several := list(several))):
+        raise RecipeError(
+            f"rules={rules!r:.80} must list rules, passes and functions, or map names to them."
+        )
+    given: dict[str, Any] = {}
+    for each in several:
+        name = default_name(each)
+        if given.setdefault(name, each) is not each:
+            raise RecipeError(
+                f"Two of rules= are called {name}. Pass a mapping from the names in recipe.needs."
+            )
+    return given
+
+
+def check_handed_in(recipe: Recipe, given: Mapping[str, Any]) -> None:
+    missing = [name for name in recipe.needs if name not in given]
+    if missing:
+        spare = [name for name in given if isinstance(name, str) and name not in recipe.needs]
+        raise RecipeError(
+            f"The recipe needs {', '.join(missing)}, and holds no code. Hand that in: "
+            f"replay(recipe, rules={{{missing[0]!r}: ...}}), or --rules FILE.py on the command "
+            f"line.{suggestion(missing[0], spare)}"
+        )
+
+
+def _apply(scratch: Scratch, entry: Entry, given: Mapping[str, Any]) -> Step:
+    program = scratch.program
+    if "edit" in entry:
+        return getattr(scratch, entry["edit"])(**_edit_arguments(entry, program, given))
+    if "foreign" in entry:
+        action = given[entry["foreign"]]
+        if not foreign.is_foreign(action):
+            raise RecipeError(f"It needs a function or a pass of a library, not {action!r:.80}.")
+        return scratch.apply(action, accuracy=entry.get("accuracy"))
+    parts = [_part(part, program, given) for part in entry.get("passes", [entry])]
+    action = parts if "passes" in entry else parts[0]
+    if "rules" in entry and entry["rules"] != [rule.name for rule in as_pass(action).rules]:
+        action = _restricted(as_pass(action), entry["rules"])
+    sites = [_match(site, as_pass(action), program) for site in entry.get("at", ())]
+    return scratch.apply(action, within=entry.get("within"), at=sites or None)
+
+
+def _edit_arguments(entry: Entry, program: Program, given: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {key: value for key, value in entry.items() if key not in ("edit", "comment")}
+    for key, value in arguments.items():
+        if key in ("node", "to"):
+            arguments[key] = find_node(value, program)
+        elif key == "nodes":
+            arguments[key] = [find_node(place, program) for place in value]
+        elif key == "value":
+            arguments[key] = decode(value, program, given)
+        elif key == "function":
+            if not callable(given[value]):
+                raise RecipeError(f"{value} must be a function, not {given[value]!r:.80}.")
+            arguments[key] = given[value]
+    return arguments
+
+
+def _part(part: Entry, program: Program, given: Mapping[str, Any]) -> Pass | Rule:
+    base = passes.BUILTIN[part["pass"]] if "pass" in part else given[part["own"]]
+    if not isinstance(base, Pass | Rule):
+        raise RecipeError(f"{part['own']} must be a rule or a pass, not {base!r:.80}.")
+    options = {}
+    for name, value in part.get("options", {}).items():
+        options[name] = decode(value, program, given)
+        default = base.options.get(name) if "pass" in part else None  # type: ignore[union-attr]
+        if type(default) is tuple and isinstance(value, list):
+            options[name] = tuple(options[name])
+    try:
+        return as_pass(base)(**options) if options else base
+    except SurgeryError:
+        raise
+    except Exception as error:
+        raise RecipeError(
+            f"{base.name} does not take these options ({first_line(error)}). Correct them."
+        ) from error
+
+
+def _restricted(action: Pass, names: list[str]) -> Pass:
+    """The pass as it was when the step was recorded, without the rules that it has gained."""
+    offered = [rule.name for rule in action.rules]
+    for name in names:
+        if names.count(name) > offered.count(name):
+            raise RecipeError(
+                f"It was recorded with the rule {name!r}, and {action.name} has only these here: "
+                f"{', '.join(offered)}. If that is a kernel of your own, register it first; "
+                'otherwise correct "rules".'
+            )
+    if not names:
+        raise RecipeError('"rules" is empty. Leave it out to use every rule, or remove the step.')
+    return action.with_rules(*names)
+
+
+def _match(site: Entry, action: Pass, program: Program) -> Match:
+    name, module = site["rule"], site["module"]
+    program.check_module(module)
+    rules = [rule for rule in action.rules if rule.name == name]
+    if not rules:
+        known = ", ".join(rule.name for rule in action.rules)
+        raise RecipeError(f"{action.name} has no rule {name!r}. It has: {known}.")
+    found = {m.root: m for rule in rules for m in search.matches_in(rule, program, module)}
+    why = ""
+    if not found:
+        misses = search.search_program(as_pass(rules), program, module).refusals
+        why = f" ({misses[0].reason})" if misses else ""
+    return pick(site, list(found.values()), f"match of {name}", f"matches of {name}", why)
