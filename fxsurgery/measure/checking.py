@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from torch.fx import Node
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.measure import probes
-from fxsurgery.measure.judge import Fault, Finding, Trial
+from fxsurgery.measure.compare import Distance
+from fxsurgery.measure.judge import SAME_FUNCTION, Fault, Finding, Trial
 from fxsurgery.measure.probes import Probe
 from fxsurgery.measure.running import NodeError, Runner, on_device
 from fxsurgery.measure.sides import Side, Sides, varying_nodes
@@ -150,7 +152,8 @@ class StepCheck:
             was, now = (sorted(map(_dropout_rate, side.random)) for side in (sides.old, sides.new))
             if was != now:
                 problem = f"its dropout rates are {now} in place of {was}"
-                finding.fault = finding.fault or Fault("function", problem)
+                limit = Distance(SAME_FUNCTION, math.inf)
+                finding.fault = finding.fault or Fault("function", problem, limit=limit)
             if finding.fault:
                 self._record(site, finding, f"{label}, without dropout", origin, is_real=True)
                 return

@@ -136,7 +136,7 @@ class _Widening(TorchDispatchMode):
         # Made from integers or from nothing, in the default dtype.
         if any(a.name == "dtype" and a.kwarg_only for a in op._schema.arguments):
             return op(*args, **{**kwargs, "dtype": WIDER[result.dtype]})
-        args = map_aggregate(args, lambda x: x.double() if _is_integer(x) else x)
+        args = map_aggregate(args, _integers_widened)
         return widened(op(*args, **kwargs))
 
     def _without_reference(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -150,8 +150,8 @@ class _Widening(TorchDispatchMode):
         return result
 
 
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+def _integers_widened(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) and not value.is_complex() else value
 
 
 @functools.cache

@@ -33,6 +33,8 @@ SAME_FUNCTION = 1e-6
 _SAME_FUNCTION_IF_OPAQUE = 1e-5
 # Errors add in squares, so this is nine roundings where the old side has one.
 _FACTOR = 3.0
+# One kernel keeps what lies between its input and its output in float32.
+_FACTOR_FOR_ONE_KERNEL = 2.0
 # The largest of many errors varies more than their norm.
 _FACTOR_FOR_WORST = 8.0
 # In float32, the order of a sum and fast exponentials matter as much as the final rounding.
@@ -270,7 +272,8 @@ class Trial:
         truth, slack = self._truths[index], self._probe.slack if self._probe else 1.0
         size = self._usual_sizes.get(index, 0.0)
         usual = baseline | _one_rounding(truth, self._old[index], size / slack * (truth.rms < size))
-        factor = _FACTOR
+        one_kernel = self._sides.new.rounds_once and not self._lossy
+        factor = _FACTOR_FOR_ONE_KERNEL if one_kernel else _FACTOR
         if careful and truth.norm:
             # Where a few elements carry the norm, luck decides more of it.
             ordinary = truth.values.where(truth.values.abs() <= truth.peak, 0.0)

@@ -104,7 +104,7 @@ class Profile:
         return ["original", *(f"{i} {each.name}" for i, each in enumerate(self.programs[1:]))]
 
     def _findings(self) -> list[str]:
-        pairs = ((step, *self.programs[step : step + 2]) for step in self.slower)
+        pairs = ((step, self.programs[step], self.programs[step + 1]) for step in self.slower)
         return [
             f"Step {step} ({new.name}) made the model {_change(old.time, new.time)}."
             for step, old, new in pairs

@@ -119,8 +119,8 @@ class Report:
                     f"{index} {step.name}",
                     f"{sum(verdict.status == 'passed' for verdict in own)} of {len(own)}",
                     figure(max(differences, default=None)),
-                    figure(worst and worst.error),
-                    figure(worst and worst.baseline),
+                    figure(worst.error if worst else None),
+                    figure(worst.baseline if worst else None),
                 ]
             )
         outputs = [

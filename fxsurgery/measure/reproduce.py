@@ -97,7 +97,7 @@ def write_script(verdict: Verdict, path: Path) -> Path:
     data = path.with_name(f"{path.stem}.data.pt")
     lenient = origin.probe is not None or fault.question == "function"
     text = _SCRIPT.format(
-        about="\n".join(f"# {line}" for line in ["", *repr(verdict).splitlines()]),
+        about="\n".join(f"# {line}".rstrip() for line in ["", *repr(verdict).splitlines()]),
         imports="\n".join(sorted(code.imports, key=lambda line: (line[0] != "i", line))),
         data=data.name,
         device=device.type,

@@ -13,6 +13,7 @@ from torch import fx
 from torch.fx import GraphModule, Node
 
 from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.canonical import identity_input
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite.step import Site, Step
@@ -45,6 +46,21 @@ class Side:
     @cached_property
     def random(self) -> list[Node]:
         return [node for node in self.nodes if nodes.is_random(node)]
+
+    @cached_property
+    def rounds_once(self) -> bool:
+        """Whether one call does all the work, to a 16-bit result."""
+        calls = [
+            node
+            for node in self.nodes
+            if node.op == "call_function"
+            and isinstance(nodes.value_of(node), torch.Tensor | tuple | list)
+            and nodes.aliased_input(node) is None
+            and identity_input(node) is None
+        ]
+        if len(calls) != 1 or self.rounded:
+            return False
+        return getattr(nodes.value_of(calls[0]), "dtype", None) in (torch.bfloat16, torch.float16)
 
 
 class Sides:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fxsurgery.errors import SurgeryError
+from fxsurgery.ir import nodes
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.program import Program
 from fxsurgery.measure import outputs, probes, running
@@ -65,6 +66,11 @@ class _Verification:
         self.compared: list[OutputComparison] = []
         self.nonfinite: NonFinite | None = None
         self.notes: list[str] = []
+        if any(map(nodes.is_random, original.names)):
+            self.notes.append(
+                "The model draws random numbers. All runs start from one state, but another "
+                "operator or dtype may draw differently, so end-to-end figures may mean little."
+            )
 
     def verdicts(self) -> list[Verdict]:
         by_site = [verdict for check in self._checks for verdict in check.verdicts.values()]

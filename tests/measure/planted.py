@@ -195,8 +195,8 @@ def eps_outside_the_root(x, weight):
 
 def accumulated_in_bf16(x, weight, bias):
     total = bias.expand(*x.shape[:-1], -1)
-    for index in range(x.shape[-1]):
-        total = total + x[..., index, None] * weight[:, index]
+    for tile, weights in zip(x.split(TILE, -1), weight.split(TILE, -1), strict=True):
+        total = (total + tile.float() @ weights.float().T).to(x.dtype)
     return total
 
 
