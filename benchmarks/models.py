@@ -155,7 +155,7 @@ def prefill() -> None:
         "torch.compile": compiled(model, ids),
         "restructured by hand, compiled": restructured(model, ids),
         "optimize()": optimized(s, ids),
-        "optimize(lossy=True)": optimized(s, ids, lossy=True),
+        "optimize(lossy=True)": optimized(fxs.Surgery(s.original), ids, lossy=True),
     }
     compare("Llama-1B, 4 x 2048 tokens", calls, against="torch.compile")
     kernel_times(calls["optimize()"])

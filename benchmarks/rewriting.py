@@ -108,7 +108,7 @@ def main() -> None:
     )
     undo, small_undo = in_turn(undoing(large), undoing(small))
     rows = [
-        (what, f"{1000 * mine:.3g}", beside, f"{1000 * other:.3g}", f"{mine / other:.2f}")
+        (what, f"{1000 * mine:.5g}", beside, f"{1000 * other:.5g}", f"{mine / other:.2f}")
         for what, mine, beside, other in [
             ("find and replace", step, "subgraph_rewriter, then FakeTensorProp", valid),
             ("find and replace", step, "subgraph_rewriter, leaving no metadata", bare),

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.export.graph_signature import InputKind, OutputKind
 
+from fxsurgery.errors import SurgeryError
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.interpreter import retargeted
 from fxsurgery.ir.program import Program
@@ -86,6 +87,12 @@ class ProgramModule(nn.Module):
                 self._accepted.add(key)
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        for dtype in {tensor.dtype for tensor in (*self.parameters(), *self.buffers())}:
+            if fn(torch.empty(0, dtype=dtype, device=self._program.device)).dtype != dtype:
+                raise SurgeryError(
+                    "A captured graph has its dtypes built in, so its module cannot be cast. "
+                    "Cast the model, then capture it."
+                )
         device = fn(torch.empty(0, device=self._program.device)).device
         super()._apply(fn, recurse)
         held = next(iter([*self.parameters(), *self.buffers()]), None)

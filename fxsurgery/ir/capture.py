@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
 from fxsurgery.errors import CaptureError, SurgeryWarning, first_line
-from fxsurgery.ir import edge, functional, graphs, lifting, pt2
+from fxsurgery.ir import edge, functional, graphs, lifting, pt2, shims
 from fxsurgery.ir.calling import Calling, Inputs, as_inputs
 from fxsurgery.ir.dialect import ATEN
 from fxsurgery.ir.program import Program
@@ -103,6 +103,7 @@ def from_exported(
         range_constraints=exported.range_constraints,
         dialect=edge.dialect(edge_config) if is_edge else ATEN,
         verifiers=tuple(exported.verifiers),
+        guards=shims.guards_of(exported),
     )
     # Running the model afterwards must not change the state that the program starts from.
     weights = {**program.private_weights(), **program.constants}
@@ -131,7 +132,9 @@ def _separate_copies(inputs: Any) -> Any:
     """Export would read one tensor given twice as one input; and the caller may reuse theirs."""
 
     def separate(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        copied = lifting.copy_with_layout(tensor) if plain else tensor.detach().clone()
+        return copied.detach().requires_grad_(tensor.requires_grad)
 
     return pytree.tree_map_only(torch.Tensor, separate, inputs)
 
@@ -192,6 +195,8 @@ def _as_module(function: Callable[..., Any]) -> nn.Module:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
+    if inspect.isbuiltin(function):
+        del forward.__wrapped__  # Functions such as torch.sin have no signature to pass on.
     module.forward = forward
     return module
 

@@ -231,3 +231,16 @@ def storage_owner(node: Node) -> Node:
     while (base := aliased_input(node)) is not None:
         node = base
     return node
+
+
+def views_of(node: Node) -> list[Node]:
+    """The node, and every later one that may share its memory."""
+    found = [node]
+    for base in found:
+        found += [user for user in base.users if aliased_input(user) is base]
+    return found
+
+
+def is_returned(node: Node) -> bool:
+    """Whether the graph returns the node's value, or a view of it."""
+    return any(user.op == "output" for view in views_of(node) for user in view.users)

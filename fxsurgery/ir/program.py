@@ -55,6 +55,7 @@ class Program:
     dialect: Dialect = ATEN
     verifiers: Sequence[Any] = ()
     exposed: tuple[str, ...] = ()
+    guards: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Program {self.name}: {len(self.nodes)} nodes, {self.dialect.name}>"
@@ -165,6 +166,11 @@ class Program:
                 f"The inputs do not fit the program: {str(error).split('. If you')[0]}. "
                 "To allow other sizes, capture the model with dynamic_shapes=."
             ) from error
+        if guard := shims.broken_guard(self.user_inputs, given):
+            raise SurgeryError(
+                f"The inputs do not fit the program: it was traced on a path that needs {guard}. "
+                "Capture the model again with inputs like these."
+            )
 
     def with_graph(
         self, graph_module: GraphModule, added: Mapping[str, tuple[str, torch.Tensor]] | None = None
@@ -209,7 +215,7 @@ class Program:
             (state if stored else constants)[str(spec.target)] = weight
         calling = self.calling
         root = ModuleCallSignature([], [], calling.in_spec, calling.out_spec, calling.names)
-        return ExportedProgram(
+        exported = ExportedProgram(
             graph_module,
             graph_module.graph,
             self._signature(),
@@ -220,6 +226,8 @@ class Program:
             constants,
             verifiers=list(self.verifiers),
         )
+        shims.set_guards(exported, self.guards)
+        return exported
 
     def _signature(self) -> ExportGraphSignature:
         def bound(spec: Any, argument: Any) -> Any:

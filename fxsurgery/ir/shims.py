@@ -218,6 +218,31 @@ def core_decomposition(op: OpOverload) -> Callable[..., Any] | None:
     return _core_decompositions().get(op) or composite_decomposition(op)
 
 
+def guards_of(exported: Any) -> tuple[str, ...]:
+    """What tracing assumed about the inputs' sizes besides their ranges, as Python text."""
+    return tuple(exported._guards_code)
+
+
+def set_guards(exported: Any, guards: Sequence[str]) -> None:
+    exported._guards_code = list(guards)
+
+
+def broken_guard(placeholders: Sequence[fx.Node], values: Sequence[Any]) -> str | None:
+    """An assumption of tracing, such as an even length, that these inputs' sizes break."""
+    sizes, env = {}, None
+    for node, value in zip(placeholders, values, strict=True):
+        traced = getattr(node.meta.get("val"), "shape", ())
+        for symbolic, size in zip(traced, getattr(value, "shape", ()), strict=False):
+            if isinstance(symbolic, torch.SymInt):
+                sizes[symbolic.node.expr], env = size, symbolic.node.shape_env
+    for guard in () if env is None else env.guards:
+        # Sizes of 0 and 1 are outside what tracing reasons about, and export lets them pass.
+        decided = all(sizes.get(symbol, 0) > 1 for symbol in guard.expr.free_symbols)
+        if decided and not guard.expr.subs(sizes):
+            return str(guard.expr)
+    return None
+
+
 def check_input_sizes(placeholders: list[fx.Node], values: list[Any], ranges: Any) -> None:
     """Raise RuntimeError where values do not fit the placeholders' sizes and ranges."""
     from torch._export.utils import _check_input_constraints_for_graph

@@ -59,7 +59,7 @@ def _prove(at: Cursor, mask: Node, rows: Any, columns: Any, hides: bool) -> Mean
         value = prover.broadcast(mask, (*leading, *position))
         if is_bool:
             return prover.truth(value) != hides
-        if not isinstance(value, int | float) or (value != 0 and value > HIDING):
+        if not isinstance(value, int | float) or not (value == 0 or value <= HIDING):
             raise Unproven(f"it adds {value} to some scores")
         return value == 0
 

@@ -18,14 +18,6 @@ def _itself(x: Any) -> Any:
     return x
 
 
-def _is_returned(node: Node) -> bool:
-    """An output must not become an alias, so the node that makes it stays."""
-    return any(
-        user.op == "output" or (nodes.aliased_input(user) is node and _is_returned(user))
-        for user in node.users
-    )
-
-
 @rule(root="*", accuracy="exact")
 def drop_dead_code(at: Cursor) -> Proposal | None:
     node = at.node
@@ -60,7 +52,7 @@ def _unchanged_input(at: Cursor, node: Node) -> Node | None:
 @rule(root="*", accuracy="exact")
 def drop_no_op(at: Cursor) -> Proposal | None:
     source = _unchanged_input(at, at.node)
-    if source is None or (_is_returned(at.node) and nodes.aliased_input(at.node) is None):
+    if source is None or (nodes.is_returned(at.node) and nodes.aliased_input(at.node) is None):
         return None
     return at.replace(_itself, source)
 
@@ -85,7 +77,7 @@ def _first_of_its_kind(at: Cursor) -> dict[Node, Node]:
 
 @rule(root="*", accuracy="exact")
 def reuse_common_subexpression(at: Cursor) -> Proposal | None:
-    if at.graph.writes or not nodes.is_tensor(at.node) or _is_returned(at.node):
+    if at.graph.writes or not nodes.is_tensor(at.node) or nodes.is_returned(at.node):
         return None
     twin = _first_of_its_kind(at)[at.node]
     if twin is at.node:
@@ -111,12 +103,8 @@ def _folding(limit: int) -> Rule:
         return bool(at.memo[key])
 
     def is_read_at_run_time(at: Cursor, node: Node) -> bool:
-        return any(
-            not foldable(at, user)
-            or (nodes.aliased_input(user) is node and is_read_at_run_time(at, user))
-            for user in node.users
-            if not nodes.is_metadata_check(user)
-        )
+        readers = (user for view in nodes.views_of(node) for user in view.users)
+        return any(not (nodes.is_metadata_check(user) or foldable(at, user)) for user in readers)
 
     @rule(root="*")
     def fold_constant(at: Cursor) -> Proposal | None:
@@ -125,7 +113,7 @@ def _folding(limit: int) -> Rule:
             return None
         if nodes.aliased_input(node) is not None or at.graph.literal(node) is not node:
             return None  # A view costs nothing, and patterns read a scalar where it stands.
-        if not foldable(at, node) or not is_read_at_run_time(at, node) or _is_returned(node):
+        if not foldable(at, node) or not is_read_at_run_time(at, node) or nodes.is_returned(node):
             return None
         compute, weights = at.graph.computation(node)
         return at.replace(lambda *held: precomputed(compute(*held)[0], "folded"), *weights)

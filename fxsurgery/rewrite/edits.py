@@ -46,8 +46,7 @@ def bypassing(node: Node, to: Node | None) -> Proposal:
     if to is None and not tensors:
         raise RewriteError(f"{node.name} has no tensor input to pass on. Name one with to=.")
     # The readers may be the graph's outputs, which must not become aliases.
-    escapes = any(user.op == "output" for user in node.users)
-    function = torch.clone if escapes else _unchanged
+    function = torch.clone if nodes.is_returned(node) else _unchanged
     return Proposal(function, (to or tensors[0],), {}, (node,), inputs=tuple(tensors))
 
 

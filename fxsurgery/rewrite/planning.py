@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -159,13 +159,6 @@ def _new_owner(match: Match, result: Node) -> Node:
     return match._operands[inputs.index(owner)] if owner in inputs else owner
 
 
-def _views(node: Node) -> Iterator[Node]:
-    yield node
-    for user in node.users:
-        if nodes.aliased_input(user) is node:
-            yield from _views(user)
-
-
 def _check_memory(match: Match) -> None:
     reader = match._reader
     if reader.writes:
@@ -277,9 +270,9 @@ class _Aliases:
                 redirected[old] = (match, owner)
         output = match.root.graph.output_node()
         for old, owner in redirected.items():
-            if not any(output in view.users for view in _views(old)) or owner == self._owner(old):
+            if not nodes.is_returned(old) or owner == self._owner(old):
                 continue
-            others = [node for node in output.all_input_nodes if node not in _views(old)]
+            others = set(output.all_input_nodes).difference(nodes.views_of(old))
             taken = {self._owner(node, redirected) for node in others}
             is_input = owner is None or (isinstance(owner, Node) and owner.op == "placeholder")
             require(

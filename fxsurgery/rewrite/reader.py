@@ -81,9 +81,11 @@ class GraphReader:
     def users(self, node: Node) -> list[Node]:
         """The nodes that really use this value: no asserts, and none that change nothing."""
         found: list[Node] = []
-        for user in node.users:
-            if self.identity_input(user) is node:
-                found += self.users(user)
+        pending = [(node, user) for user in reversed(node.users)]
+        while pending:
+            value, user = pending.pop()
+            if self.identity_input(user) is value:
+                pending += [(user, later) for later in reversed(user.users)]
             elif not is_idle(user):
                 found.append(user)
         return found

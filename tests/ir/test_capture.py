@@ -97,6 +97,8 @@ def test_moving_the_module_moves_its_graph_and_not_the_model():
     assert module.weight.data_ptr() == model.weight.data_ptr()
     assert module.eval().to("meta")(X.to("meta")).is_meta
     assert model.weight.device.type == "cpu"
+    with pytest.raises(fxs.SurgeryError, match="Cast the model"):
+        module.half()
 
 
 def test_tied_weights_stay_tied():
@@ -122,6 +124,29 @@ def test_inputs_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(fxs.SurgeryError, match=message):
             module(*args)
+
+
+def test_a_branch_on_a_dynamic_size_is_not_taken_for_other_sizes(tmp_path):
+    def model(x):
+        return x.sin() if x.shape[0] % 2 else x.cos()
+
+    s = fxs.Surgery(model, (X,), dynamic_shapes=({0: Dim.AUTO},))
+    odd, even = torch.randn(5, 4), torch.randn(6, 4)
+    assert_same(s.module()(odd), odd.sin())
+    with pytest.raises(fxs.SurgeryError, match="traced on a path"):
+        s.module()(even)
+    with pytest.raises(AssertionError, match="Guard failed"):
+        reloaded(fxs.Surgery(s.save(tmp_path / "m.pt2")))(even)
+
+
+def test_a_strided_example_is_traced_as_it_is():
+    strided = torch.randn(3, 8)[:, :4]
+    s = fxs.Surgery(lambda x: x.contiguous().view(-1).sin(), (strided,))
+    assert_same(s.module()(strided), strided.flatten().sin())
+
+
+def test_a_builtin_function_is_captured():
+    assert_same(fxs.Surgery(torch.sin, (X,)).module()(X), X.sin())
 
 
 def test_capture_reports_progress():

@@ -140,6 +140,7 @@ def _ones(n):
         (lambda n, given, held: _ones(n).tril().triu(-8), "more than which"),
         (lambda n, given, held: _ones(n).tril().mT, "more than which"),
         (lambda n, given, held: held[:n, :n], "adds 1.0"),
+        (lambda n, given, held: torch.full((n, n), torch.nan).triu(1), "adds nan"),
     ],
 )
 def test_only_a_proof_removes_a_mask(make, outcome):
