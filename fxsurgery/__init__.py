@@ -7,18 +7,21 @@ from fxsurgery import demo, ops, passes
 from fxsurgery.errors import (
     CaptureError,
     ExportError,
+    RecipeError,
     RewriteError,
     RuleError,
     SurgeryError,
     SurgeryWarning,
 )
 from fxsurgery.export import adapters
+from fxsurgery.export.recipe import Recipe
 from fxsurgery.ir.builder import GraphBuilder, single_op_builder
 from fxsurgery.ir.diff import Diff, diff
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.query import Selection
 from fxsurgery.ir.summary import Summary
 from fxsurgery.measure.nonfinite import first_nonfinite
+from fxsurgery.measure.optimize import Optimization
 from fxsurgery.measure.profile import Profile
 from fxsurgery.measure.report import Report, VerificationError
 from fxsurgery.measure.verdict import Verdict
@@ -54,9 +57,12 @@ __all__ = [
     "Found",
     "GraphBuilder",
     "Match",
+    "Optimization",
     "Pass",
     "Profile",
     "Program",
+    "Recipe",
+    "RecipeError",
     "Refusal",
     "Report",
     "RewriteError",

@@ -26,6 +26,10 @@ class ExportError(SurgeryError):
     """A program cannot be written in the form that was asked for."""
 
 
+class RecipeError(SurgeryError):
+    """A recipe cannot be read, or does not fit the program. Nothing has changed."""
+
+
 class SurgeryWarning(UserWarning):
     """Something that is allowed but is probably not what was meant."""
 

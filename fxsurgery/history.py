@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fxsurgery.errors import SurgeryError
 from fxsurgery.ir.program import Program
@@ -57,8 +57,13 @@ class History:
         self._move(steps, count)
 
     def _record(self, step: Step) -> Step:
-        self._move((*self.steps, step), len(self.steps) + 1)
+        self._extend([step])
         return step
+
+    def _extend(self, made: Sequence[Step]) -> None:
+        if made:
+            steps = (*self.steps, *made)
+            self._move(steps, len(steps))
 
     def _move(self, steps: tuple[Step, ...], applied: int) -> None:
         self._history = (steps, applied)

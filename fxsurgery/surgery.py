@@ -17,6 +17,9 @@ from fxsurgery.errors import ExportError, RewriteError, SurgeryError, SurgeryWar
 from fxsurgery.export import files, script
 from fxsurgery.export.cuda_graph import CudaGraphModule
 from fxsurgery.export.module import ProgramModule
+from fxsurgery.export.recipe import Recipe
+from fxsurgery.export.recipe_recording import record
+from fxsurgery.export.recipe_replay import replay
 from fxsurgery.history import History
 from fxsurgery.ir.calling import as_inputs
 from fxsurgery.ir.capture import capture
@@ -259,12 +262,25 @@ class Surgery(History):
         result = optimize(
             self.program, _step, lossy=lossy, device=device, inputs=inputs, cuda_graph=cuda_graph
         )
-        if result.steps:
-            steps = (*self.steps, *result.steps)
-            self._move(steps, len(steps))
+        self._extend(result.steps)
         return result
 
     # ------------------------------------------------------------------------------- export
+
+    @property
+    def recipe(self) -> Recipe:
+        """The steps so far, as data to save and replay."""
+        return record(self.steps)
+
+    def replay(
+        self, recipe: Recipe | str | os.PathLike[str], *, rules: Any = ()
+    ) -> tuple[Step, ...]:
+        """Apply a recipe's steps, all or none. ``rules`` hands in your own rules and functions."""
+        scratch = Surgery(self.program)
+        replay(scratch, recipe, rules)
+        self.rules.update(scratch.rules)
+        self._extend(scratch.steps)
+        return scratch.steps
 
     def module(self, *, cuda_graph: bool = False) -> nn.Module:
         """The current program as a module that is called like the original."""
@@ -277,17 +293,26 @@ class Surgery(History):
         """The current program as an ExecuTorch ``EdgeProgramManager``."""
         return files.to_edge(self.program, compile_config)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the current program to a ``.pt2`` file. A failure leaves an old file whole."""
-        suffix = Path(path).suffix
-        if suffix == ".html":
-            from fxsurgery.view.report import save_report
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        portable: bool = False,
+        check: bool = False,
+        backend: files.Backend | None = None,
+    ) -> Path:
+        """Write a ``.pt2``, ``.pte`` or ``.py`` file, or an ``.html`` report of the history.
 
-            save_report(self, path)
-        elif suffix == ".pt2":
-            files.save_pt2(self.program, path)
-        else:
-            raise ExportError(f"Cannot tell the format of {path}: end its name with .pt2 or .html.")
+        ``portable`` leaves only PyTorch's own operators. ``check`` runs the file in a fresh
+        process first. A failure leaves an old file whole.
+        """
+        if Path(path).suffix != ".html":
+            return files.save(self.program, path, portable=portable, check=check, backend=backend)
+        if portable or check or backend:
+            raise ExportError("A report takes no portable=, check= or backend=. Leave them out.")
+        from fxsurgery.view.report import save_report
+
+        save_report(self, path)
         return Path(path)
 
 
@@ -308,6 +333,6 @@ def _step(program: Program, action: Any, within: str | None = None, at: Any = No
         arguments = {"at": names[0] if len(names) == 1 else names}
     after, sites = rewrite(program, found.matches)
     code = script.call("apply", script.spelled(action), **arguments)
-    return Step(
-        chosen.name, program, after, found.matches, found.refusals, sites, chosen, arguments, code
-    )
+    outcome = (found.matches, found.refusals, sites)
+    rules = tuple(rule.name for rule in chosen.rules)
+    return Step(chosen.name, program, after, *outcome, chosen, arguments, code, rules)

@@ -23,10 +23,27 @@ class Pass:
     description: str
     build: Callable[..., Iterable[Rule]]
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    parts: tuple[Pass, ...] = ()  # The members, when a list was applied as one step.
+    kept: tuple[str, ...] | None = None
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return tuple(self.build(**self.options))
+        rules = tuple(self.build(**self.options))
+        if self.kept is None:
+            return rules
+        remaining, chosen = list(rules), []
+        for name in reversed(self.kept):
+            named = [rule for rule in remaining if rule.name == name]
+            if not named:
+                known = ", ".join(rule.name for rule in rules)
+                raise RuleError(f"Pass {self.name} has no rule {name!r}. It has: {known}.")
+            remaining.remove(named[-1])  # Users' kernels come first, so the last is our own.
+            chosen.append(named[-1])
+        return tuple(reversed(chosen))
+
+    def with_rules(self, *names: str) -> Pass:
+        """A copy with only the rules named, in that order."""
+        return dataclasses.replace(self, kept=names)
 
     @property
     def changed_options(self) -> dict[str, Any]:
@@ -51,7 +68,10 @@ class Pass:
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self.changed_options.items())
-        return f"{self.name}({options})" if options else self.name
+        text = f"{self.name}({options})" if options else self.name
+        if self.kept is not None:
+            text += f".with_rules({', '.join(map(repr, self.kept))})"
+        return text
 
 
 def make_pass(build: Callable[..., Iterable[Rule]]) -> Pass:
@@ -73,7 +93,8 @@ def as_pass(action: Any) -> Pass:
     if isinstance(action, list | tuple) and action:
         parts = [as_pass(part) for part in action]
         name = "+".join(part.name for part in parts)
-        return Pass(name, "", lambda: [rule for part in parts for rule in part.rules])
+        leaves = tuple(leaf for part in parts for leaf in part.parts or (part,))
+        return Pass(name, "", lambda: [r for part in parts for r in part.rules], parts=leaves)
     raise RuleError(
         f"{action!r:.80} is not a pass or a rule. Take one from fxsurgery.passes, or decorate "
         "a function with @fxs.rule(pattern=...)."

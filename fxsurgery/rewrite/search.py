@@ -96,6 +96,17 @@ def search_at(action: Pass, program: Program, places: Sequence[Match | Node | st
     return Found(action.name, matches, ())
 
 
+def matches_in(rule: Rule, program: Program, module: str) -> list[Match]:
+    """Every match of a rule that belongs to one module, in graph order, overlaps included."""
+    outcomes = (
+        _at(rule, scope, root)
+        for scope in program_scopes(program)
+        for root in rule.roots(scope)
+        if nodes.is_within(nodes.module_path(root), module)
+    )
+    return [each for each in outcomes if isinstance(each, Match) and each.module == module]
+
+
 def why_not(action: Pass, searched: Sequence[Scope], at: Node | None) -> Refusal:
     """The nearest miss that involves ``at``, or the nearest of all."""
     matches, refusals = _examine(action, searched, lambda *_: True)

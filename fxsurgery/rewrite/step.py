@@ -64,6 +64,7 @@ class Step:
     action: Any = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     code: str = ""
+    rules: tuple[str, ...] = ()  # As the pass had them then: the kernel registry may change.
 
     @cached_property
     def diff(self) -> Diff:
