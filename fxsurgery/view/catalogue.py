@@ -6,7 +6,9 @@ import ast
 import inspect
 import typing
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from fxsurgery import passes
 from fxsurgery.errors import SurgeryError, first_line
@@ -14,29 +16,41 @@ from fxsurgery.export import script
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite import Found, Pass, Refusal, Rule, search
 from fxsurgery.rewrite.passes import as_pass
+from fxsurgery.surgery import Surgery
 
 _REASONS_SHOWN = 30
 
 
-class Catalogue:
-    def __init__(self) -> None:
-        self.offered: dict[str, Pass | Rule] = {}
-        self._configured: dict[str, tuple[Pass | Rule, Pass]] = {}
-        self._program: Program | None = None
-        self._found: dict[str, tuple[Pass | Rule, Found | str]] = {}
+@dataclass
+class _Counts:
+    """What searches of one program found, by the identity of the pass or rule."""
 
-    def update(self, program: Program, *sources: Mapping[str, Any]) -> None:
-        """Offer the built-in passes and the rules in ``sources``; a later source wins a name."""
-        self.offered = dict(passes.BUILTIN)
-        for source in sources:
-            for name, value in list(source.items()):
-                # Not isinstance, which would wake the lazy proxies of a user's namespace.
-                own = issubclass(type(value), Pass | Rule) and not name.startswith("_")
-                if own and not _is_built_in(value):
-                    taken = value.name in passes.BUILTIN
-                    self.offered[f"{value.name} (yours)" if taken else value.name] = value
-        if program is not self._program:
-            self._program, self._found = program, {}
+    program: Program
+    outcomes: dict[int, tuple[Pass | Rule, Found | str]] = field(default_factory=dict)
+
+
+# A notebook often shows one surgery several times over. Its workbenches search once between them.
+_COUNTS: WeakKeyDictionary[Surgery, _Counts] = WeakKeyDictionary()
+
+
+class Catalogue:
+    def __init__(self, surgery: Surgery, namespace: Mapping[str, Any]) -> None:
+        self._surgery, self._namespace = surgery, namespace
+        self._configured: dict[str, tuple[Pass | Rule, Pass]] = {}
+        self.update(surgery.program)
+
+    def update(self, program: Program) -> None:
+        """Offer the built-in passes and the user's own; the notebook's names are the newest."""
+        offered: dict[str, Pass | Rule] = dict(passes.BUILTIN)
+        for name, value in (*self._surgery.rules.items(), *list(self._namespace.items())):
+            # Not isinstance, which would wake the lazy proxies of a user's namespace.
+            own = issubclass(type(value), Pass | Rule) and not name.startswith("_")
+            if own and not _is_built_in(value):
+                offered[value.name + (" (yours)" if value.name in passes.BUILTIN else "")] = value
+        counts = _COUNTS.get(self._surgery)
+        if counts is None or counts.program is not program:
+            counts = _COUNTS[self._surgery] = _Counts(program)
+        self.offered, self._counts = offered, counts
 
     def action(self, name: str) -> Pass | Rule:
         """The pass with the options that were chosen for it."""
@@ -52,20 +66,24 @@ class Catalogue:
 
     def found(self, name: str | None) -> Found | str | None:
         """The matches, the error that the search met, or None before the search."""
-        action, outcome = self._found.get(name or "", (None, None))
-        return outcome if name in self.offered and action is self.action(name) else None
+        if name is None or name not in self.offered:
+            return None
+        return self._counts.outcomes.get(id(self.action(name)), (None, None))[1]
 
     def uncounted(self, first: str | None) -> str | None:
         names = [first, *self.offered] if first in self.offered else list(self.offered)
         return next((name for name in names if self.found(name) is None), None)
 
     def count(self, name: str) -> None:
-        program, action, record = self._program, self.action(name), self._found
-        assert program is not None
+        if name not in self.offered or self.found(name) is not None:
+            return
+        counts, action = self._counts, self.action(name)
+        outcome: Found | str
         try:
-            record[name] = (action, search.search_program(as_pass(action), program, None))
+            outcome = search.search_program(as_pass(action), counts.program, None)
         except Exception as error:
-            record[name] = (action, in_words(error))
+            outcome = in_words(error)
+        counts.outcomes[id(action)] = (action, outcome)
 
     def rows(self) -> list[dict[str, Any]]:
         rows = []

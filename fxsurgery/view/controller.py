@@ -31,11 +31,12 @@ class Controller:
     """The page sends ``{"do": name, ...}``, and the method ``on_<name>`` takes the rest."""
 
     def __init__(self, surgery: Surgery, tasks: Tasks, namespace: Mapping[str, Any]) -> None:
-        self.surgery, self.tasks, self._namespace = surgery, tasks, namespace
+        self.surgery, self.tasks = surgery, tasks
         self.stage = Stage(surgery.program)
-        self.catalogue = Catalogue()
+        self.catalogue = Catalogue(surgery, namespace)
         self.chosen: str | None = None
         self.cursor: int | None = None
+        self.fresh: Step | None = None  # The step just clicked, whose new nodes are marked.
         self.change = 0
         self.overlay = self.latest = ""
         self.tab = "graph"
@@ -66,7 +67,7 @@ class Controller:
             stage.show_graph()
             stage.program, self.cursor = s.program, None
             self.tasks.drop("count")
-        self.catalogue.update(stage.program, s.rules, self._namespace)
+        self.catalogue.update(stage.program)
         if self.chosen not in self.catalogue.offered:
             self.chosen = None
         if self.found is None:
@@ -147,7 +148,7 @@ class Controller:
     # ------------------------------------------------------------------------------- passes
 
     def on_choose(self, name: str | None) -> None:
-        self.chosen, self.cursor = name, None
+        self.chosen, self.cursor, self.fresh = name, None, None
         self.stage.show_graph()
         if name is not None:
             self.overlay = ""
@@ -163,12 +164,12 @@ class Controller:
     def on_walk(self, index: int, previewing: bool = False) -> None:
         if not self.found:
             raise SurgeryError("The program has changed, and this match is gone. Choose again.")
-        self.cursor, self.tab = index % len(self.found), "graph"
+        self.cursor, self.tab, self.overlay = index % len(self.found), "graph", ""
         match = self.found[self.cursor]
         self.stage.show_graph()
         self.stage.go_to(match.nodes)
         if previewing:
-            self.stage.previewed = preview(match)
+            self.stage.previewed = preview(self.stage.program, match)
         self.tasks.code = f"s.find({self.catalogue.spelled(str(self.chosen))})[{self.cursor}]"
 
     def on_refusal(self, index: int) -> None:
@@ -200,7 +201,7 @@ class Controller:
 
     def _step(self, label: str, call: Callable[[Surgery], Step]) -> None:
         def work() -> None:
-            step = call(self.surgery)
+            step = self.fresh = call(self.surgery)
             self.tasks.code = step.code
             self.tasks.say(repr(step).partition("\n")[0].replace("->", "→"), "done")
 
@@ -268,7 +269,7 @@ class Controller:
         self.tasks.run(label, code, work)
 
     def on_overlay(self, name: str) -> None:
-        self.overlay, self.tab = name, "graph"
+        self.overlay, self.tab, self.fresh = name, "graph", None
         self.stage.show_graph()
 
     def on_failure(self, index: int) -> None:

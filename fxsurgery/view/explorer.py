@@ -93,6 +93,7 @@ class Explorer:
                 around = [group.key for group in outline.ancestry(shown)] if shown else []
                 if around and self.focus not in around:
                     self.focus = ""
+                self.last_opened = around[-1] if around else self.last_opened
                 needed.update(around, [item.key] if isinstance(item, Group) else [])
         self.opened -= self._revealed
         self._revealed = needed - self.opened

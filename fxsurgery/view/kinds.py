@@ -20,13 +20,13 @@ class Kind(NamedTuple):
 
 # Okabe and Ito's palette, whose colours stay apart under the common kinds of colour blindness.
 KINDS = {
-    "product": Kind("Matrix product", "#0072b2"),
+    "product": Kind("Matmul", "#0072b2"),
     "attention": Kind("Attention", "#d55e00"),
-    "reduction": Kind("Norm, reduction", "#009e73"),
+    "reduction": Kind("Norm, reduce", "#009e73"),
     "elementwise": Kind("Elementwise", "#e69f00"),
     "lookup": Kind("Index, create", "#56b4e9"),
     "layout": Kind("Layout, cast", "#8f99a6"),
-    "custom": Kind("Custom op", "#cc79a7"),
+    "custom": Kind("Custom", "#cc79a7"),
 }
 
 _FAMILIES = {

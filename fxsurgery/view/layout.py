@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxsurgery.errors import SurgeryError
-from fxsurgery.view import dot
+from fxsurgery.view import dot, metrics
 from fxsurgery.view.scene import Box, Frame, Link, Scene
 
 TIME_LIMIT = 8.0
@@ -33,11 +33,10 @@ class TooLarge(SurgeryError):
 
 @dataclass(frozen=True)
 class Route:
-    """A cubic spline, the tip of its arrow, and the centre of its label."""
+    """A cubic spline and the tip of its arrow."""
 
     points: list[Point]
     tip: Point
-    label: Point | None
 
 
 @dataclass(frozen=True)
@@ -89,13 +88,12 @@ def lay_out(scene: Scene, time_limit: float | None = None) -> Layout:
         else:
             x, y = point(objects[name]["pos"])
             wide, high = (72 * float(objects[name][side]) for side in ("width", "height"))
-            places[part] = (x - wide / 2, y - high / 2, wide, high)
+            places[part] = (x - wide / 2, y - high / 2, wide, high - metrics.results_height(part))
     routes = {}
     for edge in placed.get("edges", ()):
         if edge.get("id") and edge.get("pos"):
             tip, *points = map(point, edge["pos"].partition(";")[0].split())
-            label = point(edge["lp"]) if edge.get("lp") else None
-            routes[scene.links[int(edge["id"][1:])]] = Route(points, tip, label)
+            routes[scene.links[int(edge["id"][1:])]] = Route(points, tip)
     return Layout(width, height, places, routes)
 
 

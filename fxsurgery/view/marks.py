@@ -34,6 +34,8 @@ class Marks(dict[str, dict[str, Any]]):
     def matches(self, found: Found) -> None:
         counts = Counter(key for match in found for key in self.keys_of(match.nodes))
         refused = self.scene.keys_of(r.root for r in found.refusals if r.root is not None)
+        for key in counts:
+            self.pop(key, None)  # What is left to do says more than what was done.
         self.add("match", counts)
         self.add("refused", refused.keys() - counts.keys())
         self._count(counts, "{}")

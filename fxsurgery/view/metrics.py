@@ -55,9 +55,15 @@ def box_size(box: Box) -> tuple[float, float]:
     closed = box.shape in ("group", "stack")
     title = title_width(box.title) + (BUTTON if closed else 0) + count_width(box) * 1.15
     rows = [title, *map(small_width, box.lines), _ports_width(box.takes), _ports_width(box.gives)]
+    rows += [small_width(result) - 2 * PADDING for result in box.results]
     height = TITLE_ROW + LINE * len(box.lines) + (3 if box.lines else 0) + (9 if closed else 0)
     height += PORT_ROW * (bool(box.takes) + bool(box.gives))
     return max(*rows, 24) + 2 * PADDING + (4 if box.shape == "op" else 0), height
+
+
+def results_height(box: Box) -> float:
+    """The strip under a box in which its links are labelled."""
+    return (LINE * len(box.results) + 5 if box.results else 0) + (6 if box.shape == "stack" else 0)
 
 
 def header_width(frame: Frame) -> float:

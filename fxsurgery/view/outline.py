@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from fxsurgery.ir import graphs, nodes
@@ -80,16 +81,13 @@ class Outline:
 
     @classmethod
     def of(cls, program: Program, noise: bool = False) -> Outline:
-        weights = {
-            node: str(program.input_specs[node.name].target)
-            for node in graphs.placeholders(program.graph)
-            if node.name in program.weights
-        }
+        weights = _weights(program, program.graph_module)
         return cls(program.name, Flow(program.graph_module, weights, noise))
 
     @classmethod
-    def flat(cls, name: str, graph_module: GraphModule) -> Outline:
-        return cls(name, Flow(graph_module, {}), grouped=False)
+    def flat(cls, program: Program, part: GraphModule) -> Outline:
+        """A part of a program that was made a graph of its own, under the same names."""
+        return cls("", Flow(part, _weights(program, part)), grouped=False)
 
     def ancestry(self, item: Item) -> list[Group]:
         """The groups around an item, outermost first."""
@@ -110,6 +108,11 @@ class Outline:
             return item
 
         return (list(alike) for _, alike in itertools.groupby(items, likeness))
+
+    def is_activation(self, value: Node) -> bool:
+        """Whether a shared value follows the input, and is no mask or table of positions."""
+        is_aside = self.ports.get(value, "").partition(" ")[0] in ("mask", "cos", "sin")
+        return self.flow.shown_as(value) in self._varying and not is_aside
 
     @cached_property
     def ports(self) -> dict[Node, str]:
@@ -203,10 +206,10 @@ class Outline:
         """Beside layers, and where nothing depends on the input, loose operators are a group."""
         beside_layers = sum(isinstance(item, Group) and item.is_layer for item in items) > 1
 
-        def loose(item: Item) -> bool:
+        def loose(item: Item) -> str:
             if isinstance(item, Group) or item.op != "call_function" or item in self.sole_of:
-                return False
-            return beside_layers or item not in self._varying
+                return ""
+            return "constant" if item not in self._varying else "varying" if beside_layers else ""
 
         folded: list[Item] = []
         for is_loose, each in itertools.groupby(items, loose):
@@ -277,6 +280,14 @@ class Outline:
         return self._interned.setdefault(value, len(self._interned))
 
 
+def _weights(program: Program, graph_module: GraphModule) -> dict[Node, str]:
+    return {
+        node: str(program.input_specs[node.name].target)
+        for node in graphs.placeholders(graph_module.graph)
+        if node.name in program.weights
+    }
+
+
 def _literals(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_literals, value))
@@ -286,13 +297,14 @@ def _literals(value: Any) -> Any:
 
 
 def _port_name(value: Node) -> str:
-    """What a reader would call a shared value: ``attn_mask`` or ``cos``, not ``unsqueeze_5``."""
+    """What a reader would call a shared value: ``mask`` or ``cos``, not ``unsqueeze_5``."""
     if value.op == "placeholder":
         return value.name
+    if getattr(nodes.value_of(value), "dtype", None) == torch.bool:
+        return "mask"
     for user in itertools.islice(value.users, 4):
-        for name, argument in nodes.arguments(user).items():
-            if argument is value and "mask" in name:
-                return name
+        if any(given is value and "mask" in name for name, given in nodes.arguments(user).items()):
+            return "mask"
     origin = value
     while len(inputs := origin.all_input_nodes) > 0:
         if nodes.op_name(origin) == "getitem" and (inner := _nested_result(origin)) is not None:
@@ -304,7 +316,10 @@ def _port_name(value: Node) -> str:
         else:
             break
     name = nodes.op_name(origin)
-    return name if name in ("cos", "sin") else value.name
+    if name in ("cos", "sin"):
+        return name
+    module = nodes.module_path(origin).rpartition(".")[2]
+    return module if name in ("embedding", "linear") and module else value.name
 
 
 def _nested_result(item: Node) -> Node | None:

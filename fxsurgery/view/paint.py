@@ -40,6 +40,8 @@ def paint(
         _frame(svg, frame, layout.places[frame])
     for link, route in layout.routes.items():
         _link(svg, link, route)
+    for box in scene.boxes.values():
+        _results(svg, box, layout.places[box])
     for frame in frames:
         _header(svg, frame, layout.places[frame])
     for box in scene.boxes.values():
@@ -106,8 +108,12 @@ def _link(svg: Element, link: Link, route: Route) -> None:
     across, along = (tip_y - y) * scale, (x - tip_x) * scale
     corners = [(tip_x, tip_y), (x + across, y + along), (x - across, y - along)]
     _add(group, "path", "arrow", d="M" + "L".join(f"{_n(a)} {_n(b)}" for a, b in corners) + "Z")
-    if route.label is not None:
-        _text(group, "small type", link.label, route.label[0] + 1, route.label[1] + 3.5)
+
+
+def _results(svg: Element, box: Box, place: Rectangle) -> None:
+    x, y = place[0] + place[2] / 2, place[1] + place[3] + metrics.results_height(box) - 3.5
+    for index, result in enumerate(reversed(box.results)):
+        _text(svg, "small centred", result, x, y - LINE * index)
 
 
 def _box(svg: Element, box: Box, place: Rectangle, classes: str) -> None:

@@ -32,8 +32,11 @@ class Panels:
 
         def mark(marks: Marks) -> None:
             if overlay is not None:
-                overlay.mark(marks)
-            elif c.found is not None:
+                return overlay.mark(marks)
+            if c.fresh is not None and c.fresh.after is stage.program:
+                old, new = c.fresh.before.nodes, stage.program.nodes
+                marks.changes("added", (new[name] for name in new.keys() - old.keys()))
+            if c.found is not None:
                 marks.matches(c.found)
             if c.match is not None:
                 marks.add("current", marks.keys_of(c.match.nodes))

@@ -29,15 +29,16 @@ def _verified(s: Surgery, report: Report) -> dict[str, Any]:
         worst = max((verdict.error for verdict in own if verdict.error is not None), default=None)
         steps.append([step.name, f"{passed} of {len(own)}, {figure(worst)}"])
     sections = {"Passed, worst error": steps}
-    for output in report.outputs[:2]:
+    for output in report.outputs[:1]:
         facts = {
+            "Of": output.name,
             "Relative L2": figure(output.relative_l2),
             "Noise floor": figure(output.noise_floor),
             "Max": figure(output.max_abs),
             "SQNR": f"{output.sqnr_db:.1f} dB",
             "Top-1": figure(output.top1, ".1%"),
         }
-        sections[f"End to end: {output.name}"] = [[k, v] for k, v in facts.items() if v != "-"]
+        sections["End to end"] = [[k, v] for k, v in facts.items() if v != "-"]
     ran = report.implementations.items()
     sections["What ran"] = [[name.removeprefix("fxsurgery::"), which] for name, which in ran]
     return {

@@ -15,6 +15,7 @@ from fxsurgery.view.outline import Group, Item, Outline, members, numbered
 
 _FIRST_BOXES = 16
 _WEIGHTS_SHOWN = 4
+_RESULTS_SHOWN = 3
 _MANY_READERS = 8
 
 
@@ -23,6 +24,7 @@ class Box:
     """An operator (``op``), a closed ``group``, a ``stack`` of layers, or an ``end`` of the view.
 
     ``takes`` and ``gives`` are ports: ``{label: the name of the node that makes the value}``.
+    ``results`` are the types of what leaves it by links, and are written where those begin.
     """
 
     key: str
@@ -33,6 +35,7 @@ class Box:
     items: Sequence[Item] = ()
     takes: dict[str, str] = field(default_factory=dict)
     gives: dict[str, str] = field(default_factory=dict)
+    results: list[str] = field(default_factory=list)
 
     @property
     def nodes(self) -> list[Node]:
@@ -52,13 +55,7 @@ class Link:
     tail: Box
     head: Box
     types: list[str] = field(default_factory=list)
-    labelled: bool = False
     drawn: bool = True
-
-    @property
-    def label(self) -> str:
-        more = f" +{len(self.types) - 1}" if len(self.types) > 1 else ""
-        return self.types[0].replace(" ", "") + more if self.labelled and self.types else ""
 
 
 class Scene:
@@ -107,7 +104,7 @@ class Scene:
         if node.op in ("placeholder", "output"):
             return Box(key, "end", node.name, items=[node])
         title, module = nodes.op_name(node), self.outline.sole_of.get(node)
-        title = title.removeprefix("fxsurgery.")
+        title = title.removeprefix("fxsurgery.").removeprefix("fxsurgery_trace.")
         if module is not None:
             title = f"{module.title} · {title}"
         elif literals := _scalars(node):
@@ -128,13 +125,16 @@ class Scene:
             port = self.outline.ports.get(value)
             if port is None and len(heads) > _MANY_READERS:
                 port = value.name
+            elif len(heads) <= 3 and self.outline.is_activation(value):
+                port = None  # An encoder's output is the main flow, which a port would hide.
             tail = box_of.get(producer)
             if port is None:
                 tail = tail or self._end("in:", value, self.root.children)
-                for index, head in enumerate(heads):
-                    link = self._links.setdefault((tail, head), Link(tail, head))
-                    link.types += filter(None, [flow.type_of(value)])
-                    link.labelled |= index == 0
+                types = list(filter(None, [flow.type_of(value).replace(" ", "")]))
+                if len(tail.results) < _RESULTS_SHOWN:
+                    tail.results += (each for each in types if each not in tail.results)
+                for head in heads:
+                    self._links.setdefault((tail, head), Link(tail, head)).types += types
                 continue
             for head in heads:
                 head.takes[port] = flow.names[producer]

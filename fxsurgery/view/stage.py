@@ -67,12 +67,12 @@ class Comparison:
         return [old, new]
 
 
-def preview(match: Match) -> list[Pane]:
+def preview(program: Program, match: Match) -> list[Pane]:
     """The match's old and new computations, each on its own."""
     sides = (("Before", "removed", match.before.extract()), ("After", "added", match.replacement))
     panes = []
     for title, change, graph_module in sides:
-        pane = _pane(title, Picture.of(Scene(Outline.flat(title, graph_module))))
+        pane = _pane(title, Picture.of(Scene(Outline.flat(program, graph_module))))
         pane.marks.add(change, (k for k, b in pane.picture.scene.boxes.items() if b.shape == "op"))
         panes.append(pane)
     return panes

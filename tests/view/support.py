@@ -25,7 +25,7 @@ def awkward_model():
             return x.sin().relu()
 
     Awkward.__name__ = "<img src=x onerror=alert(1)>"
-    return Awkward(), (torch.randn(2, 4),)
+    return Awkward().eval(), (torch.randn(2, 4),)
 
 
 def texts(svg):

@@ -68,7 +68,12 @@ class Canvas {
     const [was, is] = [old.get(key), this.places.get(key)];
     const shift = was.x + was.width / 2 - is.x - is.width / 2;
     this.move({ x: x + shift * scale, y: y + (was.y - is.y) * scale });
-    if (toggled !== undefined) this.lookAt([toggled], { gently: true });
+    if (toggled === undefined) return;
+    if (scale < READABLE && is.height > was.height) {
+      const [atX, atY] = [x + (was.x + was.width / 2) * scale, y + was.y * scale];
+      this.zoom(Math.max(Math.min(READABLE, this.size.width / (is.width + 40)) / scale, 1), atX, atY);
+    }
+    this.lookAt([toggled], { gently: true });
   }
 
   mark(marks) {
@@ -79,9 +84,9 @@ class Canvas {
       element.style.setProperty("--heat", heat ?? "");
       element.querySelectorAll(".badge, .ring").forEach((each) => each.remove());
       if (classes.includes("selected") && element.matches(".box")) {
-        const grown = element.matches(".stack") ? 14 : 8;
-        const ring = { class: "ring", x: -4, y: -4, width: width + grown, height: height + grown };
-        element.append(svgElement("rect", { ...ring, rx: element.matches(".end") ? 17 : 10 }));
+        const grown = element.matches(".stack") ? 12 : 6;
+        const ring = { class: "ring", x: -3, y: -3, width: width + grown, height: height + grown };
+        element.append(svgElement("rect", { ...ring, rx: element.matches(".end") ? 16 : element.matches(".op") ? 8 : 11 }));
       }
       if (badge) element.append(badgeAt(width, badge));
     }
@@ -99,11 +104,12 @@ class Canvas {
   }
 
   /** The whole picture if it can be read at that size; otherwise its top. */
-  start(least = 0.68) {
+  start(least = 0.62) {
     const { width, height } = this.bounds;
-    const across = Math.min((this.size.width - 12) / width, 1);
+    const across = Math.min((this.size.width - 12) / width, 1.1);
     const whole = Math.min(across, (this.size.height - 12) / height);
-    this.frame(this.bounds, whole >= least ? whole : Math.max(across, least), 1.1, false);
+    const scale = whole >= least ? Math.min(whole, 1.1) : Math.max(Math.min(across, READABLE), least);
+    this.frame(this.bounds, scale, scale, false);
   }
 
   fit() {
@@ -232,7 +238,7 @@ class Canvas {
     const cost = (place) => {
       const [dx, dy] = [centre(place)[0] - x, centre(place)[1] - y];
       const ahead = selected ? dx * across + dy * down : dy;
-      return ahead > 4 ? ahead + Math.abs(dx * down + dy * across) * (across ? 3 : 0.5) : Infinity;
+      return ahead > 4 ? ahead + Math.abs(dx * down + dy * across) * (across ? 3 : 1) : Infinity;
     };
     const [key, place] = [...this.places].reduce((a, b) => (cost(b[1]) < cost(a[1]) ? b : a));
     if (cost(place) === Infinity) return;

@@ -9,7 +9,7 @@ function render({ model, el }) {
   const watchers = [];
   const changed = new Set();
   let unanswered = 0;
-  const root = h("", { class: "fxs", tabindex: -1, "data-lm-suppress-shortcuts": "true" });
+  const root = h("", { class: "fxs", tabindex: -1 });
   const app = {
     root,
     signal: ended.signal,
@@ -86,6 +86,8 @@ function mountSide(app) {
 
 function shortcut(app, event) {
   const { history, passes, stage } = app.state;
+  if (event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter")) return;
+  event.stopPropagation(); // To the notebook, plain keys are commands: D, D deletes the cell.
   if (event.key === "Escape") {
     const menu = app.root.querySelector(".fxs-menu:not([hidden])");
     if (menu) menu.hidden = true;
@@ -94,7 +96,7 @@ function shortcut(app, event) {
     else app.send("graph");
     return;
   }
-  if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target.matches("input, select")) return;
   const by = { n: 1, p: -1 }[event.key];
   if (event.key === "/") app.root.querySelector(".fxs-search input").focus();
   else if (event.key === "z" && history.applied) app.send("undo");

@@ -106,11 +106,11 @@ function mountPasses(app) {
       if (!rows.has(row.name)) rows.set(row.name, h(".pass", { "data-pass": row.name }, h(""), h("")));
       const element = rows.get(row.name);
       const open = choice?.name === row.name;
-      const opening = open && !element.classList.contains("fxs-open");
+      const height = element.offsetHeight;
       element.classList.toggle("fxs-open", open);
       fill(element.firstChild, head(row, open));
       fill(element.lastChild, open && card(choice, row));
-      if (opening) requestAnimationFrame(() => scrollWithin(list.parentElement, element));
+      if (open && element.offsetHeight > height) requestAnimationFrame(() => scrollWithin(list.parentElement, element));
       return element;
     });
     const same = elements.length === list.children.length && elements.every((e, i) => e === list.children[i]);
