@@ -212,6 +212,7 @@ _TEXT = _Kind("a string", lambda value: isinstance(value, str) and value.isprint
 _NAME = _Kind("a name", _is_name)
 _NAMES = _Kind("a list of names", lambda v: isinstance(v, list) and all(map(_is_name, v)))
 _COUNT = _Kind("a whole number", lambda value: type(value) is int and value >= 0)
+_FLAG = _Kind("true or false", lambda value: isinstance(value, bool))
 _LIST = _Kind("a list", lambda value: isinstance(value, list))
 _SOME = _Kind("a list that is not empty", lambda value: isinstance(value, list) and value)
 _OBJECT = _Kind("an object", lambda value: isinstance(value, dict))
@@ -293,7 +294,7 @@ def _check_step(step: Any) -> None:
     if "within" in step and "at" in step:
         raise RecipeError('It has both "within" and "at". Remove one.')
     for site in step.get("at", ()):
-        _check_place(site, "a site", "rule")
+        _check_place(site, "a site", "rule", inner=_FLAG)
 
 
 def _check_pass(part: Any, scope: Mapping[str, _Kind]) -> None:
@@ -325,8 +326,8 @@ def _check_node(node: Any) -> None:
         _check_place(node, "a node", "op")
 
 
-def _check_place(place: Any, what: str, key: str) -> None:
-    _check_fields(place, what, {key: _NAME, "module": _TEXT}, _RANK)
+def _check_place(place: Any, what: str, key: str, **optional: _Kind) -> None:
+    _check_fields(place, what, {key: _NAME, "module": _TEXT}, {**_RANK, **optional})
     if ("index" in place) != ("of" in place) or place.get("index", 0) >= place.get("of", 1):
         raise RecipeError(
             f'In {what}, "index" counts from 0 and stays below "of". Give both, or neither '

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fxsurgery import passes
+from fxsurgery.errors import RecipeError
 from fxsurgery.export.recipe import Entry, Recipe
-from fxsurgery.export.recipe_values import encode, name_node, rank
+from fxsurgery.export.recipe_values import encode, matches_in, name_node, rank
 from fxsurgery.ir.program import Program
-from fxsurgery.rewrite import Match, Pass, Rule, Step, search
+from fxsurgery.rewrite import Match, Pass, Rule, Step
 from fxsurgery.rewrite.parameters import name_of
 
 
@@ -72,8 +73,15 @@ def _part(part: Pass, program: Program, names: _Names) -> Entry:
 
 
 def _site(match: Match, program: Program) -> Entry:
-    roots = [each.root for each in search.matches_in(match.rule, program, match.module)]
-    return {"rule": match.rule.name, "module": match.module, **rank(match.root, roots)}
+    site = {"rule": match.rule.name, "module": match.module}
+    for inner, like in matches_in([match.rule], program, match.module).items():
+        roots = [each.root for each in like]
+        if match.root in roots:
+            return {**site, **({"inner": True} if inner else {}), **rank(match.root, roots)}
+    raise RecipeError(
+        f"{match} cannot be recorded: the rule no longer matches there. Make it independent of "
+        "state that changes, or apply it with within= in place of at=."
+    )
 
 
 def _edit_entry(step: Step, names: _Names) -> Entry:

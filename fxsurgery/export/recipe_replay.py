@@ -11,7 +11,7 @@ from fxsurgery import passes
 from fxsurgery.errors import RecipeError, SurgeryError, SurgeryWarning, first_line, suggestion
 from fxsurgery.export.recipe import Entry, Recipe, blaming, title
 from fxsurgery.export.recipe_recording import default_name
-from fxsurgery.export.recipe_values import decode, find_node, pick
+from fxsurgery.export.recipe_values import decode, find_node, matches_in, pick
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite import Match, Pass, Rule, Step, foreign, search
 from fxsurgery.rewrite.match import counted
@@ -154,9 +154,9 @@ def _match(site: Entry, action: Pass, program: Program) -> Match:
     if not rules:
         known = ", ".join(rule.name for rule in action.rules)
         raise RecipeError(f"{action.name} has no rule {name!r}. It has: {known}.")
-    found = {m.root: m for rule in rules for m in search.matches_in(rule, program, module)}
+    found = matches_in(rules, program, module)[site.get("inner", False)]
     why = ""
     if not found:
         misses = search.search_program(as_pass(rules), program, module).refusals
         why = f" ({misses[0].reason})" if misses else ""
-    return pick(site, list(found.values()), f"match of {name}", f"matches of {name}", why)
+    return pick(site, found, f"match of {name}", f"matches of {name}", why)

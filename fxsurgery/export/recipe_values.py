@@ -17,6 +17,7 @@ from fxsurgery.errors import RecipeError, first_line, suggestion
 from fxsurgery.ir import nodes
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, OpOverloadPacket
+from fxsurgery.rewrite import Match, Rule, search
 from fxsurgery.rewrite.match import counted
 
 T = TypeVar("T")
@@ -112,6 +113,16 @@ def pick(place: Mapping[str, Any], like: Sequence[T], one: str, many: str, why: 
             f"and this model has {len(like)}{why}. {_ADVICE}"
         )
     return like[place.get("index", 0)]
+
+
+def matches_in(rules: Sequence[Rule], program: Program, module: str) -> dict[bool, list[Match]]:
+    """A module's matches, by whether they end inside a larger one, which hides them from find."""
+    found = {m.root: m for rule in rules for m in search.matches_in(rule, program, module)}
+    covered = {node for match in found.values() for node in match.nodes if node is not match.root}
+    return {
+        inner: [match for root, match in found.items() if (root in covered) == inner]
+        for inner in (False, True)
+    }
 
 
 def name_node(node: Node, program: Program) -> dict[str, Any]:

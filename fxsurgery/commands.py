@@ -1,0 +1,267 @@
+"""What each command does. Each returns its outcome both as text and as data."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+
+from fxsurgery import doctor as checks
+from fxsurgery import passes
+from fxsurgery.errors import SurgeryError, SurgeryWarning, first_line
+from fxsurgery.export.recipe import Recipe
+from fxsurgery.export.recipe_replay import check_handed_in
+from fxsurgery.ir import nodes
+from fxsurgery.ir.table import Table
+from fxsurgery.measure.report import Report
+from fxsurgery.rewrite import Pass, Rule, Step
+from fxsurgery.surgery import Surgery
+
+
+@dataclass
+class Outcome:
+    ok: bool = True
+    lines: list[str] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def add(self, *shown: object, **data: Any) -> None:
+        self.lines += map(str, shown)
+        self.data.update(data)
+
+    def fail(self, reason: str) -> None:
+        self.ok = False
+        self.add(f"Failed: {reason}", failed=[*self.data.get("failed", ()), reason])
+
+
+@dataclass(frozen=True)
+class Job:
+    """A file and the steps to apply to it."""
+
+    model: Path
+    recipe: Path | None = None
+    passes: Sequence[str] | None = None
+    rules: Sequence[str] | None = None
+    strict: bool = False
+
+    def run(self) -> tuple[Surgery, Outcome]:
+        # The model is the slow part, so everything else is checked before it is read.
+        given = _definitions(self.rules or ())
+        recorded = Recipe.load(self.recipe).steps if self.recipe else ()
+        named = [{"own" if name in given else "pass": name} for name in self.passes or ()]
+        recipe = Recipe([*recorded, *named])
+        check_handed_in(recipe, given)
+        s, outcome = Surgery(self.model), Outcome()
+        steps = s.replay(recipe, rules=given)
+        outcome.add(*steps, model=str(self.model), steps=[_step_data(step) for step in steps])
+        for index, (entry, step) in enumerate(zip(recipe.steps, steps, strict=True)):
+            asked_for = index >= len(recorded)
+            if step.after is step.before and (asked_for or entry.get("sites")):
+                if asked_for:
+                    warnings.warn(f"{step.name} rewrote nothing.", SurgeryWarning, stacklevel=1)
+                if self.strict:
+                    outcome.fail(f"{step.name} rewrote nothing, and --strict is on.")
+        return s, outcome
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Where and on what to verify."""
+
+    device: str | None = None
+    inputs: Path | None = None
+
+    def run(self, s: Surgery, outcome: Outcome, *, strict: bool) -> None:
+        report = s.verify(device=self.device, inputs=self.inputs and _tensors(self.inputs))
+        outcome.add(report, verification=_report_data(report))
+        if report.failures:
+            outcome.fail("the rewritten program does not verify.")
+        elif strict and report.unchecked:
+            outcome.fail("some sites are unchecked, and --strict is on.")
+
+
+def inspect(
+    job: Job, by: Literal["module", "op"], within: str | None, depth: int | None, find: bool
+) -> Outcome:
+    s, outcome = job.run()
+    program = s.program
+    results: Any = program.graph.output_node().args[0]
+    inputs = {node.name: nodes.describe(nodes.value_of(node)) for node in program.user_inputs}
+    outputs = [
+        nodes.describe(nodes.value_of(result))
+        for index, result in enumerate(results)
+        if index not in program.written
+    ]
+    summary = s.summary(by=by, within=within, depth=depth)
+    outcome.add(
+        f"inputs: {', '.join(f'{name} {kind}' for name, kind in inputs.items()) or 'none'}",
+        f"outputs: {', '.join(outputs)}",
+        summary.table(limit=None),
+        nodes=len(program.nodes),
+        inputs=inputs,
+        outputs=outputs,
+        total=vars(summary.total),
+        costs={key: vars(cost) for key, cost in summary.items()},
+    )
+    if find:
+        counts = {name: len(s.find(each, within=within)) for name, each in passes.BUILTIN.items()}
+        table = Table("\nBuilt-in passes", ("pass", "matches"), list(counts.items()), ["matches"])
+        outcome.add(table, matches=counts)
+    return outcome
+
+
+def draw(job: Job, output: Path, within: str | None, expand: Sequence[str] | None) -> Outcome:
+    from fxsurgery.view.drawing import draw
+
+    s, outcome = job.run()
+    draw(s.program, within=within, expand=expand or ()).save(output)
+    outcome.add(f"Wrote {output}", output=str(output))
+    return outcome
+
+
+def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None) -> Outcome:
+    _check_target(output, job)
+    if trial:
+        _require_steps(job)
+    s, outcome = job.run()
+    if trial:
+        trial.run(s, outcome, strict=job.strict)
+    if outcome.ok:
+        s.save(output, **saving)
+        outcome.add(f"Wrote {output}", output=str(output))
+    else:
+        outcome.add(f"{output} was not written.", output=None)
+    return outcome
+
+
+def verify(job: Job, trial: Trial, report: Path | None) -> Outcome:
+    _require_steps(job)
+    if report:
+        _check_target(report, job)
+        if report.suffix != ".html":
+            raise SurgeryError(f"The report is a web page: name it {report.stem}.html.")
+    s, outcome = job.run()
+    trial.run(s, outcome, strict=job.strict)
+    if report:
+        outcome.add(f"Wrote {s.save(report)}", output=str(report))
+    return outcome
+
+
+def doctor(required: Iterable[str]) -> Outcome:
+    required = checks.with_essentials(required)
+    findings, outcome = checks.examine(), Outcome()
+    outcome.add(*findings, checks={each.name: each.as_data() for each in findings})
+    for each in findings:
+        if each.name in required and not each.works:
+            outcome.fail(f"{each.name} is required, and does not work here.")
+    return outcome
+
+
+def _require_steps(job: Job) -> None:
+    if not job.passes and not (job.recipe and Recipe.load(job.recipe).steps):
+        raise SurgeryError(
+            "There are no steps to verify. Give the original file, with --recipe or --pass."
+        )
+
+
+def _check_target(path: Path, job: Job) -> None:
+    if not path.parent.is_dir():
+        raise SurgeryError(f"Cannot write {path}: there is no folder {path.parent}. Create it.")
+    for source in filter(None, (job.model, job.recipe, *map(Path, job.rules or ()))):
+        if path.resolve() == source.resolve():
+            raise SurgeryError(f"{path} is an input, and would be lost. Choose another output.")
+
+
+def _definitions(sources: Iterable[str]) -> dict[str, Any]:
+    """What some files or modules define, by variable name and by rule name."""
+    given: dict[str, Any] = {}
+    for source in sources:
+        try:
+            defined = vars(_module(source))
+        except Exception as error:
+            raise SurgeryError(
+                f"--rules {source} could not be run ({first_line(error)}). "
+                "Give a .py file, or a module that Python can import."
+            ) from error
+        own = {name: value for name, value in defined.items() if not _is_built_in(value)}
+        given.update({each.name: each for each in own.values() if isinstance(each, Pass | Rule)})
+        given.update(own)
+    return given
+
+
+def _is_built_in(value: Any) -> bool:
+    return any(value is each for each in passes.BUILTIN.values())
+
+
+def _module(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    path = Path(source).resolve()
+    spec = importlib.util.spec_from_file_location(f"fxsurgery_rules_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # for the files beside it
+    spec.loader.exec_module(module)
+    return module
+
+
+def _tensors(path: Path) -> Any:
+    from safetensors.torch import load_file
+
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise SurgeryError(
+            f"Cannot read inputs from {path} ({first_line(error):.200}). Write them with "
+            "torch.save((x, ...), path), or as safetensors named like the model's parameters."
+        ) from error
+
+
+def _step_data(step: Step) -> dict[str, Any]:
+    return {
+        "name": step.name,
+        "sites": len(step.matches) or len(step.sites),
+        "nodes_before": len(step.before.nodes),
+        "nodes_after": len(step.after.nodes),
+        "refusals": [
+            {"rule": each.rule, "module": each.module, "reason": each.reason}
+            for each in step.refusals
+        ],
+    }
+
+
+def _report_data(report: Report) -> dict[str, Any]:
+    verdicts = [
+        {
+            "step": each.step,
+            "rule": each.site.rule if each.site else each.step_name,
+            "module": each.module,
+            "status": each.status,
+            "reason": each.reason,
+            "error": each.error,
+            "baseline": each.baseline,
+        }
+        for each in report.verdicts
+    ]
+    return {
+        "ok": report.ok,
+        "summary": report.summary,
+        "device": report.device,
+        "implementations": dict(report.implementations),
+        "verdicts": verdicts,
+        "outputs": [dataclasses.asdict(output) for output in report.outputs],
+    }
