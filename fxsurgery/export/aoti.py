@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,12 @@ from torch.fx import GraphModule
 
 from fxsurgery.errors import ExportError, first_line
 from fxsurgery.export import portable
-from fxsurgery.export.preparing import isolated, require_plain_weights, with_plain_outputs
+from fxsurgery.export.preparing import (
+    isolated,
+    require_no_fp8,
+    require_plain_weights,
+    with_plain_outputs,
+)
 from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
@@ -32,6 +36,7 @@ def write(program: Program, path: Path) -> None:
     inputs = [given[node] for node in program.user_inputs]
     args, kwargs = pytree.tree_unflatten(inputs, program.calling.in_spec)
     if program.device.type != "cuda":
+        require_no_fp8(program, "AOTInductor on the CPU")
         program = portable.with_references(program)
     module: Any = isolated(with_plain_outputs(program)).module(check_guards=False)
     expose_kernels(module, shims.fake_mode_of(module.graph))
@@ -44,23 +49,23 @@ def expose_kernels(module: GraphModule, mode: shims.FakeTensorMode) -> None:
     for _, nested in graphs.nested_graphs(module):
         for node in nested.graph.nodes:
             op = custom_op_for(nodes.operator_of(node))
-            if op is None:
-                continue
-            if nodes.is_functionalised(node):
-                node.target, node.args = _writing_launcher(op, mode), ()
-            else:
-                node.target = _launcher(op, mode)
+            if op is not None:
+                writes = nodes.is_functionalised(node)
+                named = node.kwargs if writes else nodes.arguments(node)
+                node.target, node.args, node.kwargs = _launcher(op, mode, writes), (), named
         nested.recompile()
 
 
-def _launcher(op: CustomOp, mode: shims.FakeTensorMode) -> Callable[..., Any]:
+def _launcher(op: CustomOp, mode: shims.FakeTensorMode, writes: bool) -> Callable[..., Any]:
     from fxsurgery.kernels.launch import traceable
 
-    def launch(*args: Any, **kwargs: Any) -> Any:
+    call = portable.call_on_copies if writes else portable.call_by_schema
+
+    def launch(**named: Any) -> Any:
         known = len(shims.assumptions(mode))
         try:
             with traceable():
-                results = op.kernel(*args, **kwargs)
+                results = call(op, op.kernel, named)
         except Exception as error:
             raise ExportError(
                 f"AOTInductor cannot trace the kernel of {op.name} ({first_line(error)}). "
@@ -75,12 +80,3 @@ def _launcher(op: CustomOp, mode: shims.FakeTensorMode) -> Callable[..., Any]:
         return results
 
     return launch
-
-
-def _writing_launcher(op: CustomOp, mode: shims.FakeTensorMode) -> Callable[..., Any]:
-    call = functools.partial(portable.call_on_copies, op, _launcher(op, mode))
-
-    def launch_on_copies(**wrapped: Any) -> Any:
-        return call(wrapped)
-
-    return launch_on_copies

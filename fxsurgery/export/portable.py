@@ -83,7 +83,7 @@ def inline_reference(at: Cursor) -> Proposal | None:
 
 
 def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
-    results = _call(op, op.reference, named)
+    results = call_by_schema(op, op.reference, named)
     operands = pytree.tree_leaves(dict(named))
     # An operator's results are new tensors, but a reference may hand back an operand.
     return map_aggregate(
@@ -92,7 +92,7 @@ def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
     )
 
 
-def _call(op: CustomOp, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
+def call_by_schema(op: CustomOp, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
     given = [argument for argument in op.overload._schema.arguments if argument.name in named]
     return function(
         *(named[argument.name] for argument in given if not argument.kwarg_only),
@@ -122,4 +122,4 @@ def call_on_copies(
             start, end = view["slice_start"], view["slice_end"]
             base = base.narrow(view["slice_dim"], start, end - start)
         named[name] = base
-    return (_call(op, function, named), *copies)
+    return (call_by_schema(op, function, named), *copies)

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from fxsurgery.errors import ExportError
-from fxsurgery.ir import graphs, shims
+from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
@@ -71,6 +71,16 @@ def require_plain_weights(program: Program, purpose: str) -> None:
             raise ExportError(
                 f"{purpose} needs values, but {target} is on the meta device. "
                 "Replay the steps on the model with its real weights."
+            )
+
+
+def require_no_fp8(program: Program, target: str) -> None:
+    for name, node in program.nodes.items():
+        value = nodes.value_of(node)
+        if isinstance(value, torch.Tensor) and "float8" in str(value.dtype):
+            raise ExportError(
+                f"{target} has no FP8, but {name} is {nodes.describe(value)}. "
+                "Undo the quantising step, or save an ordinary .pt2 instead."
             )
 
 

@@ -10,7 +10,7 @@ import torch
 from fxsurgery import passes
 from fxsurgery.errors import ExportError, first_line
 from fxsurgery.export import portable
-from fxsurgery.export.preparing import isolated, require_plain_weights
+from fxsurgery.export.preparing import isolated, require_no_fp8, require_plain_weights
 from fxsurgery.ir import edge, graphs, nodes, shims
 from fxsurgery.ir.program import Program
 
@@ -26,7 +26,7 @@ def to_edge(program: Program, compile_config: Any = None) -> Any:
         return exir.EdgeProgramManager(
             isolated(program), compile_config=config, preserve_ops=config.preserve_ops
         )
-    _require_no_fp8(program)
+    require_no_fp8(program, "The edge dialect")
     try:
         return exir.to_edge(isolated(program), compile_config=compile_config)
     except Exception as error:
@@ -40,7 +40,7 @@ def write(program: Program, path: Path, *, xnnpack: bool) -> None:
     exir = edge.exir()
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
-    _require_no_fp8(program)
+    require_no_fp8(program, "The edge dialect")
     _require_bounded_sizes(program)
     require_plain_weights(program, "A .pte")
     if program.device.type != "cpu":
@@ -75,16 +75,6 @@ def _lowered(program: Program, xnnpack: bool) -> Any:
         program = portable.applied_everywhere(passes.decompose_sdpa, program)
     manager = to_edge(program)
     return manager.to_backend(*partitioners) if partitioners else manager
-
-
-def _require_no_fp8(program: Program) -> None:
-    for name, node in program.nodes.items():
-        value = nodes.value_of(node)
-        if isinstance(value, torch.Tensor) and "float8" in str(value.dtype):
-            raise ExportError(
-                f"The edge dialect has no FP8, but {name} is {nodes.describe(value)}. "
-                "Undo the quantising step, or save a .pt2 instead."
-            )
 
 
 def _require_bounded_sizes(program: Program) -> None:

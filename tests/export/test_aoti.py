@@ -1,0 +1,49 @@
+"""AOTInductor packages hold our kernels, and run where fxsurgery cannot be imported."""
+
+import zipfile
+
+import pytest
+import torch
+
+import fxsurgery as fxs
+from fxsurgery import passes
+from fxsurgery.export.files import save
+from fxsurgery.ir import nodes
+
+
+def rewritten_llama(device, *steps):
+    model, (ids,) = fxs.demo.tiny_llama(1)
+    length = torch.export.Dim("length", min=2, max=256)
+    s = fxs.Surgery(model.to(device), (ids.to(device),), dynamic_shapes=({1: length},))
+    for step in (passes.fuse_rope, passes.fuse_rms_norm, passes.replace_with_triton, *steps):
+        assert s.apply(step).sites, step
+    return s
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lossy", [False, True], ids=["bf16", "fp8"])
+def test_a_package_launches_our_kernels(lossy, tmp_path):
+    s = rewritten_llama("cuda", *[passes.quantize_fp8, passes.fuse_quant] * lossy)
+    path = save(s.program, tmp_path / "m.pt2", backend="aotinductor", check=True)
+
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        code = b"".join(archive.read(name) for name in names if name.endswith(".cpp")).decode()
+    assert any(name.endswith(".cubin") for name in names)
+    for kernel in ("attention_kernel", "rowwise_kernel", "rope_kernel"):
+        assert f"call_{kernel}" in code
+
+    original = fxs.Surgery(s.original).module()
+    package = torch._inductor.aoti_load_package(str(path))
+    for length in (5, 200):
+        ids = torch.randint(256, (2, length), device="cuda")
+        with torch.no_grad():
+            expected, eager = original(ids), s.module()(ids)
+        error, own = relative_error(package(ids), expected), relative_error(eager, expected)
+        print(f"length {length}: the package errs by {error:.1e}, the program by {own:.1e}")
+        assert error <= 2 * own + 2**-7
+    assert nodes.describe(nodes.value_of(s.program.user_inputs[0])).startswith("i64[2, s")
