@@ -1,0 +1,308 @@
+"""``epilogue(x @ weight.T, ...)`` on Hopper, with the epilogue hidden behind the next product.
+
+One block stays on each multiprocessor and has three warpgroups.
+
+- The producer is one warp. It streams 64 terms at a time of ``x`` and ``weight`` through a ring
+  of stages with TMA. The two blocks of a cluster work on tiles that share their weights: each
+  loads half and multicasts it.
+- Two consumers take the block's tiles in turn. Each has a whole 128 x 192 accumulator, so while
+  one runs its epilogue the other keeps the tensor cores busy. A named barrier passes the turn as
+  soon as the last WGMMA of a tile is issued.
+
+Stage ``i`` has two mbarriers. ``full`` completes when its bytes have landed. ``empty`` completes
+when the four warps that read it have let go, in every block of the cluster, since the next load
+writes to them all. The ring runs on from tile to tile, so the block's ``t``-th tile starts at
+position ``t * ceil(K / 64)``. Parity tells only adjacent phases apart; the turn keeps a consumer
+from waiting further ahead than that.
+
+Tiles go in bands of rows, down the band first, so that the blocks running together read few
+distinct rows and weights, and find them in L2.
+
+A gated product stacks 96 rows of each half of the weight in one stage. One WGMMA makes both
+accumulators, and a thread finds matching elements of the two in its own registers.
+
+M, N, K and the strides are arguments. TMA reads zeros beyond the edges and drops writes there,
+which also serves the spare block of a cluster when the number of tiles is odd.
+
+``cutedsl_patches`` runs the epilogue, ``cutedsl_plan`` lays out shared memory, and
+``cutedsl_launch`` compiles and launches. All keep to what CuTeDSL 4.3.5 has.
+"""
+
+# CuTeDSL gives annotations a meaning of its own, so traced functions leave most of them out.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int16, Int32, Int64
+from cutlass.cute.nvgpu import cpasync, warpgroup
+
+from .cutedsl_patches import Work, describe, finish, init_barriers, prepare
+from .cutedsl_plan import CONSUMERS, ROWS, TERMS, THREADS, WARPS, Plan
+from .cutedsl_ptx import ELEMENTS, GLOBAL, K_MAJOR, claim_registers, divide, keep_registers, tma_map
+
+TURN = 1  # the first of the named barriers that pass the turn, one for each consumer
+
+
+class Block(NamedTuple):
+    """What every warp of a block knows."""
+
+    plan: Plan
+    epilogue: Callable[..., Any]
+    m: Int32
+    n: Int32
+    steps: Int32  # stages in a tile's product
+    tiles: Int32  # that this block computes
+    place: tuple[Int32, Int32]  # in its cluster, along M and N
+    shared: cute.Pointer
+    full: cute.Pointer
+    empty: cute.Pointer
+
+
+@cute.jit
+def launch(plan: cutlass.Constexpr, epilogue: cutlass.Constexpr, arguments, stream: CUstream):
+    """``arguments``: clusters, M, N, K, and an address and a row stride for each tensor."""
+    clusters, m, n, k = [Int32(size) for size in arguments[:4]]
+    x, weights, inputs, outputs = _matrices(plan, m, n, k, arguments[4:])
+    _kernel(
+        plan,
+        epilogue,
+        (m, n, k),
+        _operand_map(x, ROWS, plan.cluster[1]),
+        [_operand_map(weight, plan.width, plan.cluster[0]) for weight in weights],
+        describe(plan, inputs, outputs),
+    ).launch(
+        grid=(clusters * plan.blocks, 1, 1),
+        block=((CONSUMERS + 1) * THREADS, 1, 1),
+        cluster=(plan.blocks, 1, 1),
+        smem=plan.offsets.end,
+        min_blocks_per_mp=1,
+        stream=stream,
+    )
+
+
+def _matrices(plan: Plan, m, n, k, words):
+    signature = plan.signature
+    pairs = zip(words[::2], words[1::2], strict=True)
+
+    def take(dtype, shape):
+        address, stride = next(pairs)
+        start = cute.make_ptr(ELEMENTS[dtype], address, GLOBAL, assumed_align=16)
+        strides = (cute.assume(Int64(stride), divby=4), 1)[-len(shape) :]
+        return cute.make_tensor(start, cute.make_layout(shape, stride=strides))
+
+    shapes = {"scalar": (1,), "row": (n,), "column": (m,), "tile": (m, n)}
+    inputs = zip(signature.input_dtypes, signature.kinds, strict=True)
+    return (
+        take(signature.dtype, (m, k)),
+        [take(signature.dtype, (n, k)) for _ in range(plan.halves)],
+        [take(dtype, shapes[kind]) for dtype, kind in inputs],
+        [take(dtype, (m, n)) for dtype in signature.output_dtypes],
+    )
+
+
+def _operand_layout(element, shape):
+    atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, element)
+    return cute.tile_to_shape(atom, shape, order=tuple(range(len(shape))))
+
+
+def _operand_map(matrix, rows: int, sharers: int):
+    load = (
+        cpasync.CopyBulkTensorTileG2SMulticastOp()
+        if sharers > 1
+        else cpasync.CopyBulkTensorTileG2SOp()
+    )
+    layout = _operand_layout(matrix.element_type, (rows, TERMS))
+    return tma_map(load, matrix, layout, (rows, TERMS), sharers)
+
+
+def _ring(block: Block, offset: int, rows: int, count: int):
+    """``count`` swizzled matrices of ``rows`` x 64, from ``offset`` in shared memory."""
+    element = ELEMENTS[block.plan.signature.dtype]
+    layout = _operand_layout(element, (rows, TERMS, count))
+    return cute.make_tensor(
+        cute.recast_ptr(block.shared + offset, layout.inner, element), layout.outer
+    )
+
+
+@cute.kernel
+def _kernel(plan: cutlass.Constexpr, epilogue: cutlass.Constexpr, sizes, x, weights, tensors):
+    block = _block(plan, epilogue, *sizes)
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    if warp == 0:
+        for operand in cutlass.range_constexpr(1 + plan.halves):
+            cpasync.prefetch_descriptor([x, *weights][operand][0])
+        with cute.arch.elect_one():
+            for stage in cutlass.range_constexpr(plan.stages):
+                cute.arch.mbarrier_init(block.full + stage, 1)
+                cute.arch.mbarrier_init(block.empty + stage, WARPS * plan.blocks)
+            init_barriers(block)
+    cute.arch.mbarrier_init_fence()
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
+
+    if warp < CONSUMERS * WARPS:
+        claim_registers(240)
+        _consume(block, tensors, warp)
+    else:
+        keep_registers(24)
+        if warp == CONSUMERS * WARPS:
+            _produce(block, x, weights)
+
+
+def _cluster_tiles(plan: Plan, m, n):
+    """How many tiles of a whole cluster cover M, and how many N."""
+    return cute.ceil_div(m, ROWS * plan.cluster[0]), cute.ceil_div(n, plan.width * plan.cluster[1])
+
+
+def _block(plan: Plan, epilogue, m, n, k) -> Block:
+    down, across = _cluster_tiles(plan, m, n)
+    first, clusters = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
+    tiles = divide(down * across - first + clusters - 1, clusters)[0]
+    place = divide(cute.arch.block_idx_in_cluster(), plan.cluster[0])[::-1]
+    shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
+    full, empty = (
+        cute.recast_ptr(shared + offset, dtype=Int64)
+        for offset in (plan.offsets.full, plan.offsets.empty)
+    )
+    return Block(plan, epilogue, m, n, cute.ceil_div(k, TERMS), tiles, place, shared, full, empty)
+
+
+def _locate(block: Block, tile):
+    """The row and the column, counted in tiles, of the block's ``tile``-th."""
+    plan = block.plan
+    down, across = _cluster_tiles(plan, block.m, block.n)
+    index = cute.arch.cluster_idx()[0] + tile * cute.arch.cluster_dim()[0]
+    band, within = divide(index, plan.band * across)
+    column, row = divide(within, cutlass.min(down - band * plan.band, plan.band))
+    row += band * plan.band
+    return row * plan.cluster[0] + block.place[0], column * plan.cluster[1] + block.place[1]
+
+
+@cute.jit
+def _advance(plan, stage, phase):
+    stage += 1
+    if stage == plan.stages:
+        stage, phase = Int32(0), phase ^ 1
+    return stage, phase
+
+
+def _loader(block: Block, operand, ring, axis: int):
+    """A function that loads this block's share of a stage, for all blocks along ``axis``."""
+    (atom, matrix), (down, across) = operand, block.plan.cluster
+    sharers = block.plan.cluster[axis]
+    tiled = cute.local_tile(matrix, (cute.size(ring, mode=[0]), TERMS), (None, None))
+    targets, sources = cpasync.tma_partition(
+        atom,
+        block.place[axis],
+        cute.make_layout(sharers),
+        cute.group_modes(ring, 0, 2),
+        cute.group_modes(tiled, 0, 2),
+    )
+    if axis == 0:
+        mask = Int32((1 << down) - 1) << (block.place[1] * down)
+    else:
+        mask = Int32(sum(1 << (down * each) for each in range(across))) << block.place[0]
+    options = {"mcast_mask": Int16(mask)} if sharers > 1 else {}
+
+    def load(tile, step, slot, barrier):
+        source, target = sources[None, tile, step], targets[None, slot]
+        cute.copy(atom, source, target, tma_bar_ptr=barrier, **options)
+
+    return load
+
+
+def _load_stage(block: Block, loaders, row, column, step, stage) -> None:
+    plan, barrier = block.plan, block.full + stage
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, (ROWS + plan.columns) * TERMS * 2)
+    loaders[0](row, step, stage, barrier)
+    for half, load in enumerate(loaders[1:]):
+        load(column, step, stage * plan.halves + half, barrier)
+
+
+@cute.jit
+def _produce(block, x, weights):
+    plan = block.plan
+    x_ring = _ring(block, plan.offsets.x, ROWS, plan.stages)
+    weight_ring = _ring(block, plan.offsets.weight, plan.width, plan.stages * plan.halves)
+    loaders = [_loader(block, x, x_ring, 1)]
+    loaders += [_loader(block, weight, weight_ring, 0) for weight in weights]
+    stage, phase = Int32(0), Int32(1)  # a new barrier's previous phase counts as complete
+    for tile in cutlass.range(block.tiles, unroll=1):
+        row, column = _locate(block, tile)
+        for step in cutlass.range(block.steps, unroll=1):
+            cute.arch.mbarrier_wait(block.empty + stage, phase)
+            _load_stage(block, loaders, row, column, step, stage)
+            stage, phase = _advance(plan, stage, phase)
+    # The other block still arrives on these barriers, so this one must outlive that.
+    for _ in cutlass.range(plan.stages, unroll=1):
+        cute.arch.mbarrier_wait(block.empty + stage, phase)
+        stage, phase = _advance(plan, stage, phase)
+
+
+@cute.jit
+def _consume(block, tensors, warp):
+    plan = block.plan
+    consumer = warp // WARPS
+    for tile in cutlass.range(consumer, block.tiles, CONSUMERS, unroll=1):
+        row, column = _locate(block, tile)
+        work = Work(block, tensors, warp, tile // CONSUMERS, row, column)
+        prepare(work)
+        accumulator = cute.make_rmem_tensor(((2, 2, plan.columns // 8), ROWS // 64, 1), Float32)
+        accumulator.fill(0.0)
+        if tile > 0:
+            cute.arch.barrier(barrier_id=TURN + consumer, number_of_threads=2 * THREADS)
+        last = _multiply(block, accumulator, tile)
+        if tile + 1 < block.tiles:
+            cute.arch.barrier_arrive(barrier_id=TURN + 1 - consumer, number_of_threads=2 * THREADS)
+        warpgroup.wait_group(0)
+        _release(block, last, True)
+        finish(work, accumulator)
+    cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+def _multiplier(block: Block):
+    """The WGMMA, and its descriptors of each stage of ``x`` and of the weight."""
+    plan = block.plan
+    element, shape = ELEMENTS[plan.signature.dtype], (64, plan.columns, 16)
+    mma = cute.make_tiled_mma(
+        warpgroup.MmaF16BF16Op(
+            element, Float32, shape, warpgroup.OperandSource.SMEM, K_MAJOR, K_MAJOR
+        )
+    )
+    mma.set(warpgroup.Field.ACCUMULATE, True)
+    x = mma.get_slice(0).partition_A(_ring(block, plan.offsets.x, ROWS, plan.stages))
+    weight = _ring(block, plan.offsets.weight, plan.columns, plan.stages)
+    return mma, mma.make_fragment_A(x), mma.make_fragment_B(mma.get_slice(0).partition_B(weight))
+
+
+@cute.jit
+def _multiply(block, accumulator, tile):
+    """Issue a tile's product. Returns its last stage, which is still being read."""
+    plan = block.plan
+    mma, x, weight = _multiplier(block)
+    laps, stage = divide(tile * divide(block.steps, 2 * plan.stages)[1], plan.stages)
+    phase, previous = laps & 1, stage
+    for step in cutlass.range(block.steps, unroll=1):
+        cute.arch.mbarrier_wait(block.full + stage, phase)
+        warpgroup.fence()
+        for terms in cutlass.range_constexpr(TERMS // 16):
+            at = (None, None, terms, stage)
+            cute.gemm(mma, accumulator, x[at], weight[at], accumulator)
+        warpgroup.commit_group()
+        warpgroup.wait_group(1)
+        _release(block, previous, step > 0)
+        previous = stage
+        stage, phase = _advance(plan, stage, phase)
+    return previous
+
+
+@cute.jit
+def _release(block, stage, wanted):
+    lane = cute.arch.lane_idx()
+    if (lane < block.plan.blocks) & wanted:
+        cute.arch.mbarrier_arrive(block.empty + stage, lane)

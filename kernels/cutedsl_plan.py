@@ -1,0 +1,111 @@
+"""What a CuTeDSL product is compiled for, and how it divides its work and its shared memory."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+ROWS, TERMS = 128, 64  # of a tile, and of one stage of its product
+PATCH_ROWS, PATCH_COLUMNS = 16, 32  # what a warp takes through the epilogue at a time
+PATCH_BYTES = PATCH_ROWS * PATCH_COLUMNS * 2
+CONSUMERS, WARPS, THREADS = 2, 4, 128  # warpgroups that multiply; warps and threads in each
+SHARED_BYTES = 227 << 10
+HALVES = (torch.bfloat16, torch.float16)
+
+
+class Signature(NamedTuple):
+    """All that the compiled code depends on, besides the epilogue. No size is part of it."""
+
+    dtype: torch.dtype
+    gated: bool
+    kinds: tuple[str, ...]
+    input_dtypes: tuple[torch.dtype, ...]
+    output_dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def vectors(self) -> list[int]:
+        """The inputs that are scalars, rows or columns."""
+        return [index for index, kind in enumerate(self.kinds) if kind != "tile"]
+
+    @property
+    def tma_inputs(self) -> list[int]:
+        pairs = enumerate(zip(self.kinds, self.input_dtypes, strict=True))
+        return [index for index, (kind, dtype) in pairs if kind == "tile" and dtype in HALVES]
+
+    @property
+    def tma_outputs(self) -> list[int]:
+        return [index for index, dtype in enumerate(self.output_dtypes) if dtype in HALVES]
+
+
+class Offsets(NamedTuple):
+    """Where each part of shared memory starts, in bytes. The most aligned come first."""
+
+    x: int
+    weight: int
+    loads: int
+    stores: int
+    vectors: int
+    full: int
+    empty: int
+    loaded: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    signature: Signature
+    columns: int  # of the accumulator; a gated product's two halves share them
+    stages: int
+    load_slots: int  # patches of each tile input that a warp holds
+    store_slots: int
+    cluster: tuple[int, int] = (2, 1)  # blocks along M and N
+    band: int = 8  # clusters' tiles along M that are finished across N before the next
+    unrolled: int = 1  # patches that go before the loop, and so free registers for it
+    pf: int = 1
+
+    @property
+    def halves(self) -> int:
+        return 2 if self.signature.gated else 1
+
+    @property
+    def width(self) -> int:
+        """The columns of an output's tile."""
+        return self.columns // self.halves
+
+    @property
+    def patches(self) -> int:
+        """How many patches of a tile one warp has."""
+        return ROWS * self.width // (WARPS * PATCH_ROWS * PATCH_COLUMNS)
+
+    @property
+    def blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def vector_length(self) -> int:
+        return max(ROWS, self.width)
+
+    @property
+    def offsets(self) -> Offsets:
+        warps, signature = CONSUMERS * WARPS, self.signature
+        sizes = (
+            self.stages * ROWS * TERMS * 2,
+            self.stages * self.columns * TERMS * 2,
+            warps * self.load_slots * len(signature.tma_inputs) * PATCH_BYTES,
+            warps * self.store_slots * len(signature.tma_outputs) * PATCH_BYTES,
+            CONSUMERS * len(signature.vectors) * self.vector_length * 4,
+            self.stages * 8,
+            self.stages * 8,
+            warps * self.load_slots * 8,
+        )
+        return Offsets(*itertools.accumulate(sizes, initial=0))
+
+
+def choose_plan(signature: Signature) -> Plan:
+    """The fastest plan that fits in shared memory, or else the smallest."""
+    choices = [(192, 5, 2, 2), (192, 4, 4, 2), (192, 4, 2, 1), (128, 4, 2, 1), (128, 3, 1, 1)]
+    plans = [Plan(signature, *choice) for choice in choices]
+    return next((plan for plan in plans if plan.offsets.end <= SHARED_BYTES), plans[-1])

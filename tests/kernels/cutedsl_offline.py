@@ -1,0 +1,34 @@
+"""Run as a program: compile epilogues for sm90 with no GPU, and leave their PTX in a folder.
+
+CuTeDSL reads its target from the environment once, so this cannot share a process with other tests.
+"""
+
+import random
+import sys
+from pathlib import Path
+
+import torch
+
+from fxsurgery.epilogue.cutedsl_printer import print_cutedsl
+from fxsurgery.epilogue.text import parse
+from fxsurgery.kernels.cutedsl_launch import compile_plan
+from fxsurgery.kernels.cutedsl_plan import Signature, choose_plan
+from tests.epilogue.support import random_epilogue
+from tests.kernels.cutedsl_cases import BF16, CASES, F16, F32, every_operation
+
+
+def epilogues():
+    for name in ("gelu", "gated", "every kind and dtype"):
+        text, dtype, input_dtypes = CASES[name]
+        yield name, parse(text), dtype, input_dtypes
+    drawn = random_epilogue(random.Random(0), (BF16, F16, F32, torch.bool), gated=True)
+    yield "random", drawn, F16, (F16,) * len(drawn.inputs)
+    yield "every operation", every_operation(), BF16, (BF16,) * 3
+
+
+if __name__ == "__main__":
+    for name, epilogue, dtype, input_dtypes in epilogues():
+        stored = tuple(output.dtype for output in epilogue.outputs)
+        plan = choose_plan(Signature(dtype, epilogue.gated, epilogue.kinds, input_dtypes, stored))
+        compiled = compile_plan(plan, print_cutedsl(epilogue).source)
+        Path(sys.argv[1], f"{name}.ptx").write_text(compiled.__ptx__)
