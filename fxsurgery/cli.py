@@ -131,12 +131,15 @@ def draw(
 def apply(
     model: Model,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="Its suffix chooses the format.")
+        Path, Option("--output", "-o", metavar="FILE", help="The .pt2, .pte or .py to write.")
     ],
     recipe: RecipeFile = None,
     passes: Passes = None,
     rules: Rules = None,
     portable: Annotated[bool, Option("--portable", help="Only PyTorch's own operators.")] = False,
+    backend: Annotated[
+        str | None, Option(metavar="NAME", help="xnnpack for a .pte, aotinductor for a .pt2.")
+    ] = None,
     check: Annotated[
         bool, Option("--check", help="Load the file in a fresh process and compare outputs.")
     ] = False,
@@ -149,7 +152,7 @@ def apply(
     """Rewrite a program and save the result."""
     if not verify and (device or inputs):
         raise typer.BadParameter("--device and --inputs are for verification: add --verify.")
-    saving = {name: True for name, on in (("portable", portable), ("check", check)) if on}
+    saving = {"portable": portable, "backend": backend, "check": check}
 
     def work(do: Any) -> Any:
         job = do.Job(model, recipe, passes, rules, strict=strict)
@@ -218,8 +221,12 @@ def _run(work: Callable[[Any], Any], as_json: bool) -> None:
     """Do a command's work, with whatever it prints kept off standard output."""
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
         code, text, data = _attempt(work)
-    # PyTorch's own warnings are about its internals, and nothing that a user can act on.
-    told = [str(each.message) for each in caught if each.category.__name__ == "SurgeryWarning"]
+    told = []
+    for each in caught:
+        if each.category.__name__ == "SurgeryWarning":
+            told.append(str(each.message))
+        else:
+            warnings.showwarning(each.message, each.category, each.filename, each.lineno)
     if as_json:
         document = {"ok": code == Exit.OK, **data, "warnings": told}
         print(json.dumps(_standard(document), indent=2, default=str))

@@ -60,16 +60,16 @@ class Job:
         # The model is the slow part, so everything else is checked before it is read.
         given = _definitions(self.rules or ())
         recorded = Recipe.load(self.recipe).steps if self.recipe else ()
-        named = [{"own" if name in given else "pass": name} for name in self.passes or ()]
+        named = [{_kind(name, given): name} for name in self.passes or ()]
         recipe = Recipe([*recorded, *named])
         check_handed_in(recipe, given)
         s, outcome = Surgery(self.model), Outcome()
         steps = s.replay(recipe, rules=given)
         outcome.add(*steps, model=str(self.model), steps=[_step_data(step) for step in steps])
-        for index, (entry, step) in enumerate(zip(recipe.steps, steps, strict=True)):
-            asked_for = index >= len(recorded)
-            if step.after is step.before and (asked_for or entry.get("sites")):
-                if asked_for:
+        for index, step in enumerate(steps):
+            is_named = index >= len(recorded)
+            if step.after is step.before and (is_named or recorded[index].get("sites")):
+                if is_named:  # The replay has warned of the others.
                     warnings.warn(f"{step.name} rewrote nothing.", SurgeryWarning, stacklevel=1)
                 if self.strict:
                     outcome.fail(f"{step.name} rewrote nothing, and --strict is on.")
@@ -132,7 +132,9 @@ def draw(job: Job, output: Path, within: str | None, expand: Sequence[str] | Non
 
 
 def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None) -> Outcome:
-    _check_target(output, job)
+    _check_target(output, job, trial)
+    if output.suffix == ".py":
+        _check_target(output.with_suffix(".safetensors"), job, trial)
     if trial:
         _require_steps(job)
     s, outcome = job.run()
@@ -149,7 +151,7 @@ def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None
 def verify(job: Job, trial: Trial, report: Path | None) -> Outcome:
     _require_steps(job)
     if report:
-        _check_target(report, job)
+        _check_target(report, job, trial)
         if report.suffix != ".html":
             raise SurgeryError(f"The report is a web page: name it {report.stem}.html.")
     s, outcome = job.run()
@@ -176,11 +178,11 @@ def _require_steps(job: Job) -> None:
         )
 
 
-def _check_target(path: Path, job: Job) -> None:
+def _check_target(path: Path, job: Job, trial: Trial | None) -> None:
     if not path.parent.is_dir():
         raise SurgeryError(f"Cannot write {path}: there is no folder {path.parent}. Create it.")
-    for source in filter(None, (job.model, job.recipe, *map(Path, job.rules or ()))):
-        if path.resolve() == source.resolve():
+    for source in (job.model, job.recipe, *(job.rules or ()), trial.inputs if trial else None):
+        if source and path.resolve() == Path(source).resolve():
             raise SurgeryError(f"{path} is an input, and would be lost. Choose another output.")
 
 
@@ -195,14 +197,16 @@ def _definitions(sources: Iterable[str]) -> dict[str, Any]:
                 f"--rules {source} could not be run ({first_line(error)}). "
                 "Give a .py file, or a module that Python can import."
             ) from error
-        own = {name: value for name, value in defined.items() if not _is_built_in(value)}
-        given.update({each.name: each for each in own.values() if isinstance(each, Pass | Rule)})
-        given.update(own)
+        rules = [each for each in defined.values() if isinstance(each, Pass | Rule)]
+        given.update({each.name: each for each in rules if each.name not in passes.BUILTIN})
+        given.update({name: each for name, each in defined.items() if not name.startswith("__")})
     return given
 
 
-def _is_built_in(value: Any) -> bool:
-    return any(value is each for each in passes.BUILTIN.values())
+def _kind(name: str, given: Mapping[str, Any]) -> str:
+    if name in passes.BUILTIN or name not in given:
+        return "pass"
+    return "own" if isinstance(given[name], Pass | Rule) else "foreign"
 
 
 def _module(source: str) -> ModuleType:

@@ -33,6 +33,10 @@ def right(x):
 @fxs.rule(pattern=lambda x: F.silu(x), name="wrong")
 def another_name(x):
     return x * torch.sigmoid(1.1 * x)
+
+def to_tanh(graph):
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.silu.default):
+        node.target = torch.ops.aten.tanh.default
 """
 
 
@@ -115,6 +119,13 @@ def test_verify_tells_a_right_rule_from_a_wrong_one():
     assert "not the same function" in Path("r.html").read_text(encoding="utf-8")
 
 
+def test_apply_takes_a_function_as_a_pass_and_options_for_the_file():
+    run("apply silu.pt2 --rules rules.py -p to_tanh -o tanh.pt2")
+    assert count(fxs.Surgery("tanh.pt2"), "tanh") == 1
+    run("apply llama.pt2 -r rope.json --portable -o portable.pt2")
+    assert count(fxs.Surgery("portable.pt2"), "fxsurgery.rope") == 0
+
+
 def test_apply_leaves_the_old_file_when_verification_fails():
     Path("out.pt2").write_text("old")
     result = run("apply silu.pt2 -o out.pt2 --rules rules.py -p wrong --verify", code=1)
@@ -154,6 +165,9 @@ def test_verify_takes_inputs_from_a_file_and_strict_fails_an_unchecked_site():
         ("inspect none.pt2 --rules none.py", "--rules none.py could not be run"),
         ("draw silu.pt2 -o g.pdf", ".svg, .png or .dot"),
         ("apply silu.pt2 -o silu.pt2 -p cleanup", "is an input"),
+        ("apply silu.pt2 -o rules.py --rules rules.py", "is an input"),
+        ("apply silu.pt2 -o x.py --verify --inputs x.safetensors", "is an input"),
+        ("apply silu.pt2 -o out.pt2 --backend xnnpack", "no backend 'xnnpack'"),
         ("apply none.pt2 -o none/out.pt2", "there is no folder none"),
         ("apply silu.pt2 -o out.onnx", ".pt2"),
         ("verify silu.pt2", "no steps to verify"),

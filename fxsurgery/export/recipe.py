@@ -85,7 +85,7 @@ class Recipe:
                 "Write one with s.recipe.save(path)."
             )
         version = document.get("version")
-        if type(version) is not int or version != VERSION:
+        if type(version) is int and version != VERSION:
             raise RecipeError(
                 f'Its "version" is {_shown(version)}, and this release reads version {VERSION}. '
                 "For a later one, upgrade fxsurgery."
@@ -204,11 +204,11 @@ class _Kind(NamedTuple):
 
 
 def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and bool(value) and value.isprintable()
+    return isinstance(value, str) and bool(value)
 
 
 _ANY = _Kind("a value", lambda value: True)
-_TEXT = _Kind("a string", lambda value: isinstance(value, str) and value.isprintable())
+_TEXT = _Kind("a string", lambda value: isinstance(value, str))
 _NAME = _Kind("a name", _is_name)
 _NAMES = _Kind("a list of names", lambda v: isinstance(v, list) and all(map(_is_name, v)))
 _COUNT = _Kind("a whole number", lambda value: type(value) is int and value >= 0)

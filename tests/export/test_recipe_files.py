@@ -64,7 +64,7 @@ MISTAKES = [
     (document(*[{"pass": "cleanup"}] * (MAX_STEPS + 1)), "the limit is 1000"),
     (document(comment=" " * MAX_BYTES), "larger than 4 MiB"),
     (document(version=2), '"version" is 2.*upgrade fxsurgery'),
-    (document(version=True), '"version" is true'),
+    (document(version=True), '"version" must be a whole number, not true'),
     (TEXT.replace('"version": 1', '"version": 1, "version": 1'), '"version" stands twice'),
     (TEXT.replace('"version": 1', '"version": 1,'), "not valid JSON: line 3, column 16"),
     (TEXT[: len(TEXT) // 2], "not valid JSON"),
@@ -161,7 +161,7 @@ def test_fuzzed_recipes_replay_or_raise_our_error():
     s.set_argument("softmax", "dtype", torch.float32)
     s.bypass("sin_1", to=s.select("softmax").names[0])
     s.insert_after("x", torch.neg)
-    s.expose("sin")
+    s.expose("sin", "any\ttext")
     s.apply(fxs.passes.cleanup, at="mul")
     s.apply([fxs.passes.quantize_fp8, fxs.passes.replace_with_triton, fxs.passes.fuse_quant])
     texts = [document(step) for step in s.recipe.steps]
