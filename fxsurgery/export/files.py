@@ -20,7 +20,7 @@ from fxsurgery.export.pte import to_edge
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.pt2 import Outputs
 
-__all__ = ["Backend", "replacing", "save", "to_edge"]
+__all__ = ["Backend", "format_of", "replacing", "save", "to_edge"]
 
 Backend = Literal["xnnpack", "aotinductor"]
 
@@ -48,7 +48,7 @@ def save(
     or ``"aotinductor"`` to compile a ``.pt2`` for the device that the model was captured on.
     """
     path = Path(path)
-    kind = _format_of(path, backend)
+    kind = format_of(path, backend)
     if program.dialect.name == "edge" and kind != "pte":
         raise ExportError(
             f"A {path.suffix} file cannot hold edge operators. Save a .pte, use "
@@ -71,19 +71,12 @@ def save(
         except (SurgeryError, OSError):
             raise
         except Exception as error:
-            raise ExportError(
-                f"{program.name} could not be written as {path.name} "
-                f"({first_line(error.__cause__ or error)}). No file has changed. "
-                "Try another format; s.module() and s.exported() still work in this process."
-            ) from error
+            raise _unwritten(program, path, error.__cause__ or error) from error
         if check:
             checking.check(program, scratch, kind, portable=portable)
         if kind == "source":
             os.replace(weights, path.resolve().with_suffix(".safetensors"))
     return path
-
-
-save_pt2 = save
 
 
 @contextmanager
@@ -103,15 +96,28 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         ) from error
 
 
-def _format_of(path: Path, backend: str | None) -> str:
+def format_of(path: Path, backend: str | None = None) -> str:
     if (path.suffix, None) not in _FORMATS:
-        raise ExportError(f"Cannot tell the format of {path}: end its name with .pt2, .pte or .py.")
+        raise ExportError(
+            f"Cannot tell the format of {path}: end its name with .pt2, .pte or .py, "
+            "or with .html for a report."
+        )
     if not isinstance(backend, str | None) or (path.suffix, backend) not in _FORMATS:
         raise ExportError(
             f"A {path.suffix} file has no backend {backend!r}. Leave it out, or pass 'xnnpack' "
             "with a .pte or 'aotinductor' with a .pt2."
         )
     return _FORMATS[path.suffix, backend]
+
+
+def _unwritten(program: Program, path: Path, cause: BaseException) -> ExportError:
+    advice = "Try another format; s.module() and s.exported() still work in this process."
+    if "out of memory" in str(cause):
+        advice = "Free some of the GPU's memory, or capture the model with smaller example inputs."
+    return ExportError(
+        f"{program.name} could not be written as {path.name} ({first_line(cause)}). "
+        f"No file has changed. {advice}"
+    )
 
 
 def _write_pt2(program: Program, path: Path) -> None:

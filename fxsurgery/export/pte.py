@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fxsurgery.export import portable
 from fxsurgery.export.preparing import isolated, require_no_fp8, require_plain_weights
 from fxsurgery.ir import edge, graphs, nodes, shims
 from fxsurgery.ir.program import Program
+from fxsurgery.rewrite import Cursor, Proposal, rule
 
 _WAY_OUT = "Rewrite those calls with a rule, or save a .pt2 instead."
 
@@ -65,6 +67,7 @@ def _lowered(program: Program, xnnpack: bool) -> Any:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
         partitioners.append(XnnpackPartitioner())
+        program = portable.applied_everywhere(_spell_out_tanh_gelu, program)
     if program.dialect.name == "aten":
         # Its verifier rejects operators that the runtime has; we ask the runtime instead.
         config = exir.EdgeCompileConfig(_check_ir_validity=False)
@@ -75,6 +78,18 @@ def _lowered(program: Program, xnnpack: bool) -> Any:
         program = portable.applied_everywhere(passes.decompose_sdpa, program)
     manager = to_edge(program)
     return manager.to_backend(*partitioners) if partitioners else manager
+
+
+@rule(root=torch.ops.aten.gelu.default)
+def _spell_out_tanh_gelu(at: Cursor) -> Proposal | None:
+    """The XNNPACK delegate ignores ``approximate``, and would compute the exact GELU."""
+    return at.replace(_tanh_gelu, at.args["self"]) if at.args["approximate"] == "tanh" else None
+
+
+def _tanh_gelu(x: torch.Tensor) -> torch.Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    inner = math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide)
+    return (0.5 * wide * (1.0 + inner.tanh())).to(x.dtype)
 
 
 def _require_bounded_sizes(program: Program) -> None:
