@@ -3,11 +3,11 @@
 One block stays on each multiprocessor and has three warpgroups.
 
 - The producer is one warp. It streams 64 terms at a time of ``x`` and ``weight`` through a ring
-  of stages with TMA. The two blocks of a cluster work on tiles that share their weights: each
-  loads half and multicasts it.
-- Two consumers take the block's tiles in turn. Each has a whole 128 x 192 accumulator, so while
-  one runs its epilogue the other keeps the tensor cores busy. A named barrier passes the turn as
-  soon as the last WGMMA of a tile is issued.
+  of stages with TMA. The two blocks of a cluster work on tiles one above the other, so each
+  loads half of the weights and multicasts it. When M is small they go abreast and share ``x``.
+- Two consumers take the block's tiles in turn. Each has a whole accumulator, of 128 x 192 or
+  128 x 128, so while one runs its epilogue the other keeps the tensor cores busy. A named barrier
+  passes the turn as soon as the last WGMMA of a tile is issued.
 
 Stage ``i`` has two mbarriers. ``full`` completes when its bytes have landed. ``empty`` completes
 when the four warps that read it have let go, in every block of the cluster, since the next load
@@ -18,7 +18,7 @@ from waiting further ahead than that.
 Tiles go in bands of rows, down the band first, so that the blocks running together read few
 distinct rows and weights, and find them in L2.
 
-A gated product stacks 96 rows of each half of the weight in one stage. One WGMMA makes both
+A gated product stacks rows from both halves of the weight in one stage. One WGMMA makes both
 accumulators, and a thread finds matching elements of the two in its own registers.
 
 M, N, K and the strides are arguments. TMA reads zeros beyond the edges and drops writes there,
@@ -31,6 +31,7 @@ which also serves the spare block of a cluster when the number of tiles is odd.
 # CuTeDSL gives annotations a meaning of its own, so traced functions leave most of them out.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,9 +42,10 @@ from cutlass import Float32, Int16, Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from .cutedsl_patches import Work, describe, finish, init_barriers, prepare
-from .cutedsl_plan import CONSUMERS, ROWS, TERMS, THREADS, WARPS, Plan
+from .cutedsl_plan import CLUSTER, CONSUMERS, ROWS, TERMS, THREADS, WARPS, Plan
 from .cutedsl_ptx import ELEMENTS, GLOBAL, K_MAJOR, claim_registers, divide, keep_registers, tma_map
 
+STACKED, ABREAST = (CLUSTER, 1), (1, CLUSTER)  # a cluster's blocks along M and N
 TURN = 1  # the first of the named barriers that pass the turn, one for each consumer
 
 
@@ -56,37 +58,44 @@ class Block(NamedTuple):
     n: Int32
     steps: Int32  # stages in a tile's product
     tiles: Int32  # that this block computes
-    place: tuple[Int32, Int32]  # in its cluster, along M and N
+    cluster: tuple[Int32, Int32]  # blocks along M and N
+    place: tuple[Int32, Int32]  # in its cluster
     shared: cute.Pointer
     full: cute.Pointer
     empty: cute.Pointer
 
 
 @cute.jit
-def launch(plan: cutlass.Constexpr, epilogue: cutlass.Constexpr, arguments, stream: CUstream):
-    """``arguments``: clusters, M, N, K, and an address and a row stride for each tensor."""
-    clusters, m, n, k = [Int32(size) for size in arguments[:4]]
-    x, weights, inputs, outputs = _matrices(plan, m, n, k, arguments[4:])
+def launch(plan: cutlass.Constexpr, epilogue: cutlass.Constexpr, table, stream: CUstream):
+    """``table`` points to integers on the host, which cost far less to pass than tensors.
+
+    They are the two of ``choose_grid``, M, N, K, and an address and a row stride for each tensor.
+    """
+    clusters, stacked, m, n, k = [Int32(_word(table, index)) for index in (0, 1, 2, 3, 4)]
+    x, weights, inputs, outputs = _matrices(plan, m, n, k, table + 5)
     _kernel(
         plan,
         epilogue,
-        (m, n, k),
-        _operand_map(x, ROWS, plan.cluster[1]),
-        [_operand_map(weight, plan.width, plan.cluster[0]) for weight in weights],
+        (stacked, m, n, k),
+        [_operand_maps(plan, x, weights, cluster) for cluster in (STACKED, ABREAST)],
         describe(plan, inputs, outputs),
     ).launch(
-        grid=(clusters * plan.blocks, 1, 1),
+        grid=(clusters * CLUSTER, 1, 1),
         block=((CONSUMERS + 1) * THREADS, 1, 1),
-        cluster=(plan.blocks, 1, 1),
+        cluster=(CLUSTER, 1, 1),
         smem=plan.offsets.end,
         min_blocks_per_mp=1,
         stream=stream,
     )
 
 
-def _matrices(plan: Plan, m, n, k, words):
+def _word(table, index: int):
+    return cute.make_tensor(table + index, 1)[0]
+
+
+def _matrices(plan: Plan, m, n, k, table):
     signature = plan.signature
-    pairs = zip(words[::2], words[1::2], strict=True)
+    pairs = ((_word(table, at), _word(table, at + 1)) for at in itertools.count(0, 2))
 
     def take(dtype, shape):
         address, stride = next(pairs)
@@ -119,6 +128,11 @@ def _operand_map(matrix, rows: int, sharers: int):
     return tma_map(load, matrix, layout, (rows, TERMS), sharers)
 
 
+def _operand_maps(plan: Plan, x, weights, cluster: tuple[int, int]):
+    maps = [_operand_map(weight, plan.width, cluster[0]) for weight in weights]
+    return [_operand_map(x, ROWS, cluster[1]), *maps]
+
+
 def _ring(block: Block, offset: int, rows: int, count: int):
     """``count`` swizzled matrices of ``rows`` x 64, from ``offset`` in shared memory."""
     element = ELEMENTS[block.plan.signature.dtype]
@@ -129,16 +143,16 @@ def _ring(block: Block, offset: int, rows: int, count: int):
 
 
 @cute.kernel
-def _kernel(plan: cutlass.Constexpr, epilogue: cutlass.Constexpr, sizes, x, weights, tensors):
+def _kernel(plan: cutlass.Constexpr, epilogue: cutlass.Constexpr, sizes, operands, tensors):
     block = _block(plan, epilogue, *sizes)
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if warp == 0:
         for operand in cutlass.range_constexpr(1 + plan.halves):
-            cpasync.prefetch_descriptor([x, *weights][operand][0])
+            cpasync.prefetch_descriptor(operands[0][operand][0])
         with cute.arch.elect_one():
             for stage in cutlass.range_constexpr(plan.stages):
                 cute.arch.mbarrier_init(block.full + stage, 1)
-                cute.arch.mbarrier_init(block.empty + stage, WARPS * plan.blocks)
+                cute.arch.mbarrier_init(block.empty + stage, WARPS * CLUSTER)
             init_barriers(block)
     cute.arch.mbarrier_init_fence()
     cute.arch.cluster_arrive_relaxed()
@@ -150,36 +164,43 @@ def _kernel(plan: cutlass.Constexpr, epilogue: cutlass.Constexpr, sizes, x, weig
     else:
         keep_registers(24)
         if warp == CONSUMERS * WARPS:
-            _produce(block, x, weights)
+            if block.cluster[0] == CLUSTER:
+                _produce(block, STACKED, operands[0])
+            else:
+                _produce(block, ABREAST, operands[1])
 
 
-def _cluster_tiles(plan: Plan, m, n):
+def _cover(count, by):
+    return divide(count + by - 1, by)[0]
+
+
+def _cluster_tiles(plan: Plan, cluster, m, n):
     """How many tiles of a whole cluster cover M, and how many N."""
-    return cute.ceil_div(m, ROWS * plan.cluster[0]), cute.ceil_div(n, plan.width * plan.cluster[1])
+    return _cover(m, ROWS * cluster[0]), _cover(n, plan.width * cluster[1])
 
 
-def _block(plan: Plan, epilogue, m, n, k) -> Block:
-    down, across = _cluster_tiles(plan, m, n)
-    first, clusters = cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0]
-    tiles = divide(down * across - first + clusters - 1, clusters)[0]
-    place = divide(cute.arch.block_idx_in_cluster(), plan.cluster[0])[::-1]
+def _block(plan: Plan, epilogue, stacked, m, n, k) -> Block:
+    cluster = (stacked, CLUSTER + 1 - stacked)
+    down, across = _cluster_tiles(plan, cluster, m, n)
+    tiles = _cover(down * across - cute.arch.cluster_idx()[0], cute.arch.cluster_dim()[0])
+    place = divide(cute.arch.block_idx_in_cluster(), stacked)[::-1]
     shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
     full, empty = (
         cute.recast_ptr(shared + offset, dtype=Int64)
         for offset in (plan.offsets.full, plan.offsets.empty)
     )
-    return Block(plan, epilogue, m, n, cute.ceil_div(k, TERMS), tiles, place, shared, full, empty)
+    return Block(plan, epilogue, m, n, _cover(k, TERMS), tiles, cluster, place, shared, full, empty)
 
 
 def _locate(block: Block, tile):
     """The row and the column, counted in tiles, of the block's ``tile``-th."""
     plan = block.plan
-    down, across = _cluster_tiles(plan, block.m, block.n)
+    down, across = _cluster_tiles(plan, block.cluster, block.m, block.n)
     index = cute.arch.cluster_idx()[0] + tile * cute.arch.cluster_dim()[0]
     band, within = divide(index, plan.band * across)
     column, row = divide(within, cutlass.min(down - band * plan.band, plan.band))
     row += band * plan.band
-    return row * plan.cluster[0] + block.place[0], column * plan.cluster[1] + block.place[1]
+    return row * block.cluster[0] + block.place[0], column * block.cluster[1] + block.place[1]
 
 
 @cute.jit
@@ -190,23 +211,18 @@ def _advance(plan, stage, phase):
     return stage, phase
 
 
-def _loader(block: Block, operand, ring, axis: int):
-    """A function that loads this block's share of a stage, for all blocks along ``axis``."""
-    (atom, matrix), (down, across) = operand, block.plan.cluster
-    sharers = block.plan.cluster[axis]
+def _loader(operand, ring, sharers: int):
+    """A function that loads this block's share of a stage, for all ``sharers``."""
+    atom, matrix = operand
     tiled = cute.local_tile(matrix, (cute.size(ring, mode=[0]), TERMS), (None, None))
     targets, sources = cpasync.tma_partition(
         atom,
-        block.place[axis],
+        cute.arch.block_idx_in_cluster() if sharers > 1 else 0,
         cute.make_layout(sharers),
         cute.group_modes(ring, 0, 2),
         cute.group_modes(tiled, 0, 2),
     )
-    if axis == 0:
-        mask = Int32((1 << down) - 1) << (block.place[1] * down)
-    else:
-        mask = Int32(sum(1 << (down * each) for each in range(across))) << block.place[0]
-    options = {"mcast_mask": Int16(mask)} if sharers > 1 else {}
+    options = {"mcast_mask": Int16((1 << sharers) - 1)} if sharers > 1 else {}
 
     def load(tile, step, slot, barrier):
         source, target = sources[None, tile, step], targets[None, slot]
@@ -225,12 +241,12 @@ def _load_stage(block: Block, loaders, row, column, step, stage) -> None:
 
 
 @cute.jit
-def _produce(block, x, weights):
+def _produce(block, cluster, operands):
     plan = block.plan
     x_ring = _ring(block, plan.offsets.x, ROWS, plan.stages)
     weight_ring = _ring(block, plan.offsets.weight, plan.width, plan.stages * plan.halves)
-    loaders = [_loader(block, x, x_ring, 1)]
-    loaders += [_loader(block, weight, weight_ring, 0) for weight in weights]
+    loaders = [_loader(operands[0], x_ring, cluster[1])]
+    loaders += [_loader(weight, weight_ring, cluster[0]) for weight in operands[1:]]
     stage, phase = Int32(0), Int32(1)  # a new barrier's previous phase counts as complete
     for tile in cutlass.range(block.tiles, unroll=1):
         row, column = _locate(block, tile)
@@ -304,5 +320,5 @@ def _multiply(block, accumulator, tile):
 @cute.jit
 def _release(block, stage, wanted):
     lane = cute.arch.lane_idx()
-    if (lane < block.plan.blocks) & wanted:
+    if (lane < CLUSTER) & wanted:
         cute.arch.mbarrier_arrive(block.empty + stage, lane)

@@ -8,22 +8,26 @@ from typing import NamedTuple
 
 import torch
 
+from .launch import ceil_div
+
 ROWS, TERMS = 128, 64  # of a tile, and of one stage of its product
 PATCH_ROWS, PATCH_COLUMNS = 16, 32  # what a warp takes through the epilogue at a time
 PATCH_BYTES = PATCH_ROWS * PATCH_COLUMNS * 2
 CONSUMERS, WARPS, THREADS = 2, 4, 128  # warpgroups that multiply; warps and threads in each
+CLUSTER = 2  # blocks
 SHARED_BYTES = 227 << 10
 HALVES = (torch.bfloat16, torch.float16)
 
 
 class Signature(NamedTuple):
-    """All that the compiled code depends on, besides the epilogue. No size is part of it."""
+    """All that the compiled code depends on, besides the epilogue."""
 
     dtype: torch.dtype
     gated: bool
     kinds: tuple[str, ...]
     input_dtypes: tuple[torch.dtype, ...]
     output_dtypes: tuple[torch.dtype, ...]
+    narrow: bool = False  # whether N suits tiles of 128 columns better than 192
 
     @property
     def vectors(self) -> list[int]:
@@ -61,7 +65,6 @@ class Plan:
     stages: int
     load_slots: int  # patches of each tile input that a warp holds
     store_slots: int
-    cluster: tuple[int, int] = (2, 1)  # blocks along M and N
     band: int = 8  # clusters' tiles along M that are finished across N before the next
     unrolled: int = 1  # patches that go before the loop, and so free registers for it
     pf: int = 1
@@ -79,10 +82,6 @@ class Plan:
     def patches(self) -> int:
         """How many patches of a tile one warp has."""
         return ROWS * self.width // (WARPS * PATCH_ROWS * PATCH_COLUMNS)
-
-    @property
-    def blocks(self) -> int:
-        return self.cluster[0] * self.cluster[1]
 
     @property
     def vector_length(self) -> int:
@@ -104,8 +103,24 @@ class Plan:
         return Offsets(*itertools.accumulate(sizes, initial=0))
 
 
+def suits_narrow_tiles(columns: int) -> bool:
+    """Wide tiles multiply a few percent faster, unless padding takes that back."""
+    return ceil_div(columns, 192) * 192 > 1.02 * ceil_div(columns, 128) * 128
+
+
 def choose_plan(signature: Signature) -> Plan:
-    """The fastest plan that fits in shared memory, or else the smallest."""
-    choices = [(192, 5, 2, 2), (192, 4, 4, 2), (192, 4, 2, 1), (128, 4, 2, 1), (128, 3, 1, 1)]
-    plans = [Plan(signature, *choice) for choice in choices]
-    return next((plan for plan in plans if plan.offsets.end <= SHARED_BYTES), plans[-1])
+    """The fastest plan that fits in shared memory. The last fits any epilogue."""
+    wide = [] if signature.narrow else [(192, 5, 2, 2), (192, 4, 4, 2), (192, 4, 2, 1)]
+    choices = [*wide, (128, 5, 4, 2), (128, 4, 2, 1), (128, 3, 1, 1)]
+    plans = (Plan(signature, *choice) for choice in choices)
+    return next(plan for plan in plans if plan.offsets.end <= SHARED_BYTES)
+
+
+def choose_grid(plan: Plan, m: int, n: int, multiprocessors: int) -> tuple[int, int]:
+    """How many clusters to launch, and how many of each one's blocks lie along M."""
+    down, across, most = ceil_div(m, ROWS), ceil_div(n, plan.width), multiprocessors // CLUSTER
+    stacked, abreast = ceil_div(down, CLUSTER) * across, down * ceil_div(across, CLUSTER)
+    # Blocks abreast share only x, the smaller operand, and run about 6% slower.
+    if 1.06 * ceil_div(abreast, most) < ceil_div(stacked, most):
+        return min(abreast, most), 1
+    return min(stacked, most), CLUSTER

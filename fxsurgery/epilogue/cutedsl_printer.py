@@ -18,10 +18,8 @@ from fxsurgery.epilogue.expression import (
 
 NAME = "epilogue"
 _ARGUMENTS = dict(zip(ACCUMULATORS, ("accum", "accum2"), strict=True))
-_INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 # The rest are functions of kernels/cutedsl_math.py, by their own names unless listed here.
 _RENAMED = {
     "abs": "absolute",

@@ -11,7 +11,7 @@ import torch
 
 from fxsurgery.epilogue.expression import MOST_INPUTS, MOST_OUTPUTS
 from fxsurgery.kernels import cutedsl_launch
-from fxsurgery.kernels.cutedsl_plan import SHARED_BYTES, Signature, choose_plan
+from fxsurgery.kernels.cutedsl_plan import SHARED_BYTES, Signature, choose_grid, choose_plan
 from tests.kernels.cutedsl_cases import BF16, F16, F32
 
 
@@ -55,6 +55,13 @@ def test_every_epilogue_has_a_plan_that_fits():
             assert plan.offsets.end <= SHARED_BYTES
             assert plan.load_slots <= plan.patches
             assert all(offset % 1024 == 0 for offset in plan.offsets[:4])  # for the swizzles
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "grid"), [(1, 8, (1, 2)), (128, 16384, (43, 1)), (8192, 8192, (66, 2))]
+)
+def test_blocks_go_abreast_only_where_that_saves_a_wave(m, n, grid):
+    assert choose_grid(choose_plan(Signature(BF16, False, (), (), (BF16,))), m, n, 132) == grid
 
 
 def test_gelu_s_polynomial_is_as_close_as_it_claims():

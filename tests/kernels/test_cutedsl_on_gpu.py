@@ -18,7 +18,8 @@ from tests.kernels.cutedsl_cases import BF16, CASES, F16, F32, applying
 pytestmark = pytest.mark.gpu
 
 # Lone rows, ragged edges, one stage, and enough tiles for every ring to wrap many times.
-SIZES = [(1, 8, 8), (77, 200, 72), (128, 192, 64), (385, 1000, 328), (4999, 3080, 456)]
+SIZES = [(1, 8, 8), (77, 200, 72), (128, 192, 64), (385, 1000, 328), (4999, 3048, 456)]
+SIZES += [(100, 19000, 136), (3001, 2040, 392)]  # blocks abreast; narrow tiles
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, 30.0, -30.0, 1e4, math.inf, -math.inf, math.nan]
 
 
@@ -63,13 +64,22 @@ def compare(padded, epilogue, x, weight, inputs, atol=2e-5):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_any_size_is_right_and_compiled_once(name):
+def test_any_size(name):
     text, dtype, input_dtypes = CASES[name]
-    epilogue, before = parse(text), cutedsl_launch._launcher.cache_info().misses
+    epilogue = parse(text)
     for size in SIZES:
         given = arguments(epilogue, dtype, input_dtypes, *size)
         compare(launch(epilogue, *given), epilogue, *given)
-    assert cutedsl_launch._launcher.cache_info().misses <= before + 1
+
+
+def test_a_new_m_compiles_nothing():
+    text, dtype, input_dtypes = CASES["gated"]
+    epilogue, compilations = parse(text), set()
+    for m in (1, 128, 129, 300, 2048):
+        given = arguments(epilogue, dtype, input_dtypes, m, 8192, 64)
+        compare(launch(epilogue, *given), epilogue, *given)
+        compilations.add(cutedsl_launch._launcher.cache_info().misses)
+    assert len(compilations) == 1
 
 
 @pytest.mark.parametrize("seed", range(6))
