@@ -24,9 +24,11 @@ s
 
 
 def pose(bench: lab.Bench) -> None:
-    bench.choose("replace_with_triton").press("Next match")
+    bench.root.evaluate("element => element.style.height = '940px'")
+    bench.choose("replace_with_triton").toggle("g:model.layers.0").press("Fit")
     bench(".fxs-count").filter(has_text="…").first.wait_for(state="detached", timeout=300_000)
     bench.root.page.mouse.move(0, 0)
+    bench.root.page.wait_for_timeout(400)  # The camera glides.
     bench.root.evaluate("element => element.ownerDocument.activeElement.blur()")
 
 
@@ -37,7 +39,7 @@ def main() -> None:
         lab.server(Path(folder)) as address,
         lab.chromium() as browser,
     ):
-        notebook = lab.Notebook(browser, address, width=1500, height=940, scale=1.5)
+        notebook = lab.Notebook(browser, address, width=1500, height=1150, scale=1.5)
         bench = notebook.show(CELL)
         pose(bench)
         bench.root.screenshot(path=picture)

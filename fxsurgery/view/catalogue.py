@@ -153,6 +153,9 @@ def _choices(action: Pass, option: str) -> list[str]:
         hint = typing.get_type_hints(action.build).get(option)
     except NameError:  # An annotation may name what only a type checker imports.
         hint = inspect.signature(action.build).parameters[option].annotation
-    if typing.get_origin(hint) is Literal:
-        return [repr(choice) for choice in typing.get_args(hint)]
-    return []
+    choices: list[Any] = []
+    for part in typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]:
+        if typing.get_origin(part) is not Literal and part is not type(None):
+            return []
+        choices += typing.get_args(part) or [None]
+    return [repr(choice) for choice in choices]

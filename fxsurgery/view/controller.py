@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from fxsurgery.view.drawing import Drawing
 from fxsurgery.view.layout import TIME_LIMIT
 from fxsurgery.view.outline import members
 from fxsurgery.view.overlays import located
+from fxsurgery.view.scene import Scene
 from fxsurgery.view.skeleton import skeleton
 from fxsurgery.view.stage import Comparison, Stage, preview
 from fxsurgery.view.statistics import statistics
@@ -75,7 +77,7 @@ class Controller:
 
     def work_ahead(self) -> None:
         """Start on the selection's statistics, and on the next match count."""
-        program, (node, *_) = self.stage.inspected, self.stage.selection() or [None]
+        program, node = self.stage.inspected, next(iter(self.stage.selection()), None)
         if isinstance(node, Node) and self.measured[0] is not node:
             self.measured = (node, None)
             self.tasks.run_quietly("statistics", lambda: self._measure(program, node), WANTED)
@@ -294,9 +296,12 @@ class Controller:
             opened = sorted(f.group.module for f in scene.frames.values() if f.group.module)
             within = f", within={scene.root.group.module!r}" if scene.root.group.module else ""
             code = f"fxs.draw(s.program{within}, expand={opened!r}).save({str(file)!r})"
-            save = lambda: Drawing(scene, TIME_LIMIT).save(file)  # noqa: E731
+            save = partial(_save_picture, scene, file)
         else:
-            options = {"portable": True} if portable else {}
             code = f"s.save({str(file)!r}{', portable=True' if portable else ''})"
-            save = lambda: self.surgery.save(file, **options)  # noqa: E731
+            save = partial(self.surgery.save, file, portable=portable)
         self.tasks.run("Saving", code, lambda: self.tasks.say(f"Saved {save().resolve()}", "done"))
+
+
+def _save_picture(scene: Scene, file: Path) -> Path:
+    return Drawing(scene, TIME_LIMIT).save(file)

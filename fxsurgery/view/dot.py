@@ -24,7 +24,7 @@ def names(scene: Scene) -> dict[Box | Frame, str]:
 def digraph(scene: Scene, *, text: bool = True) -> graphviz.Digraph:
     """Without ``text``, labels are blanks of the right size, so that no font is needed."""
     graph = graphviz.Digraph(
-        graph_attr={"ranksep": "0.28", "nodesep": "0.25", "fontname": "Helvetica", "pad": "0.2"},
+        graph_attr={"ranksep": "0.32", "nodesep": "0.25", "fontname": "Helvetica", "pad": "0.2"},
         node_attr={"shape": "box", "style": "rounded,filled", "fontname": "Helvetica"},
         edge_attr={"color": "#7d8794", "arrowsize": "0.55", "fontname": _MONO, "fontsize": "10"},
     )
@@ -35,9 +35,6 @@ def digraph(scene: Scene, *, text: bool = True) -> graphviz.Digraph:
         attributes = {"id": f"e{index}"} if link.drawn else {"style": "invis", "weight": "0"}
         if text and link.types:
             attributes["label"] = f"< {_escaped(link.types[0])}>"
-        elif not text:
-            # Graphviz's own labels bend the edges around them, so ours are part of the box.
-            attributes |= {"tailport": "s", "headport": "n"}
         graph.edge(named[link.tail], named[link.head], **attributes)
     return graph
 
@@ -60,6 +57,7 @@ def _fill(
 
 def _sized(box: Box) -> dict[str, str]:
     width, height = metrics.box_size(box)
+    # Graphviz's own edge labels bend the edges around them, so ours are part of the box.
     height += metrics.results_height(box)
     size = {"width": f"{width / 72:.3f}", "height": f"{height / 72:.3f}"}
     return {"label": "", "fixedsize": "true", "style": "solid", **size}

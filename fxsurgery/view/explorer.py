@@ -55,7 +55,8 @@ class Explorer:
 
     def outline(self, program: Program) -> Outline:
         key = (program, self.noise)
-        self._outlines[key] = self._outlines.pop(key, None) or Outline.of(program, self.noise)
+        known = self._outlines.pop(key) if key in self._outlines else None
+        self._outlines[key] = known or Outline.of(program, self.noise)
         if len(self._outlines) > _OUTLINES_KEPT:
             self._pictures.pop(self._outlines.pop(next(iter(self._outlines))), None)
         return self._outlines[key]

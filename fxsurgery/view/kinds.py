@@ -24,8 +24,8 @@ KINDS = {
     "attention": Kind("Attention", "#d55e00"),
     "reduction": Kind("Norm, reduce", "#009e73"),
     "elementwise": Kind("Elementwise", "#e69f00"),
-    "lookup": Kind("Index, create", "#56b4e9"),
-    "layout": Kind("Layout, cast", "#8f99a6"),
+    "lookup": Kind("Index", "#56b4e9"),
+    "layout": Kind("Layout", "#8f99a6"),
     "custom": Kind("Custom", "#cc79a7"),
 }
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from fxsurgery.errors import SurgeryError
 from fxsurgery.view import dot, metrics
+from fxsurgery.view.routing import Point, Rectangle, Route, Router
 from fxsurgery.view.scene import Box, Frame, Link, Scene
 
 TIME_LIMIT = 8.0
@@ -23,20 +24,9 @@ graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
 sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
 """
 
-Point = tuple[float, float]
-Rectangle = tuple[float, float, float, float]
-
 
 class TooLarge(SurgeryError):
     """A view that cannot be laid out in time."""
-
-
-@dataclass(frozen=True)
-class Route:
-    """A cubic spline and the tip of its arrow."""
-
-    points: list[Point]
-    tip: Point
 
 
 @dataclass(frozen=True)
@@ -81,6 +71,7 @@ def lay_out(scene: Scene, time_limit: float | None = None) -> Layout:
 
     objects = {each["name"]: each for each in placed.get("objects", ())}
     places: dict[Box | Frame, Rectangle] = {}
+    with_labels: dict[Box, Rectangle] = {}
     for part, name in dot.names(scene).items():
         if isinstance(part, Frame):
             left, bottom, right, top = _numbers(objects[name]["bb"])
@@ -88,12 +79,19 @@ def lay_out(scene: Scene, time_limit: float | None = None) -> Layout:
         else:
             x, y = point(objects[name]["pos"])
             wide, high = (72 * float(objects[name][side]) for side in ("width", "height"))
-            places[part] = (x - wide / 2, y - high / 2, wide, high - metrics.results_height(part))
+            with_labels[part] = (x - wide / 2, y - high / 2, wide, high)
+            places[part] = (*with_labels[part][:3], high - metrics.results_height(part))
+    router = Router(with_labels.values(), [places[frame] for frame in scene.frames.values()])
     routes = {}
     for edge in placed.get("edges", ()):
-        if edge.get("id") and edge.get("pos"):
-            tip, *points = map(point, edge["pos"].partition(";")[0].split())
-            routes[scene.links[int(edge["id"][1:])]] = Route(points, tip)
+        if edge.get("id"):
+            link = scene.links[int(edge["id"][1:])]
+            tail, head = with_labels[link.tail], with_labels[link.head]
+            # Graphviz leaves out a spline that it cannot fit. No link may go missing for that.
+            straight = [head[:2], tail[:2], tail[:2], head[:2], head[:2]]
+            spline = edge.get("pos", "").partition(";")[0].split()
+            tip, *points = list(map(point, spline)) or straight
+            routes[link] = router.route(tail, head, Route(points, tip))
     return Layout(width, height, places, routes)
 
 

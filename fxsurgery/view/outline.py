@@ -324,8 +324,9 @@ def _port_name(value: Node) -> str:
 
 def _nested_result(item: Node) -> Node | None:
     """What a ``getitem`` takes from a call of one nested graph."""
-    call, index = item.args
-    references = [node for node in call.all_input_nodes if node.op == "get_attr"]  # type: ignore[union-attr]
+    args: Any = item.args
+    call, index = args
+    references = [node for node in call.all_input_nodes if node.op == "get_attr"]
     held = graphs.attribute(references[0]) if len(references) == 1 else None
     if not isinstance(held, GraphModule):
         return None

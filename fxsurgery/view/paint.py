@@ -8,9 +8,10 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from fxsurgery.view import metrics
 from fxsurgery.view.kinds import KINDS
-from fxsurgery.view.layout import Layout, Rectangle, Route
+from fxsurgery.view.layout import Layout
 from fxsurgery.view.metrics import BUTTON, LINE, PADDING, PORT_ROW, TITLE_ROW
 from fxsurgery.view.resources import asset
+from fxsurgery.view.routing import Rectangle, Route
 from fxsurgery.view.scene import Box, Frame, Link, Scene
 
 _MARGIN = 16

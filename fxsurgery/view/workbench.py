@@ -88,6 +88,9 @@ class Workbench(anywidget.AnyWidget):
     def _ipython_display_(self) -> None:
         """JupyterLab shows no fallback for a widget without a kernel, so the still picture is
         an output of its own, which the live widget hides."""
+        if not hasattr(get_ipython(), "kernel"):  # A terminal shows neither.
+            display({"text/plain": repr(self._controller.surgery)}, raw=True)
+            return
         data, metadata = super()._repr_mimebundle_() or ({}, {})
         display(data, metadata=metadata, raw=True)
         self._still_of = self._controller.stage.program

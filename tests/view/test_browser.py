@@ -10,7 +10,6 @@ from tests.view.support import AWKWARD
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)
-pytestmark = pytest.mark.xdist_group("jupyterlab")
 
 PRELUDE = """
 import time, torch, fxsurgery as fxs
@@ -207,6 +206,22 @@ def test_long_work_shows_progress_and_can_be_cancelled(notebook):
     assert notebook.run("delay = 0; del slow; print(s.steps)") == "()"
 
 
+def test_an_option_changes_the_matches_and_a_view_too_large_offers_a_smaller(notebook, bench):
+    field = bench.choose("replace_with_triton").root.get_by_label("only", exact=True)
+    field.fill("'attention'")
+    field.press("Enter")
+    expect(bench(".fxs-open .fxs-count")).to_have_text("3")
+    expect(bench(".fxs-call")).to_have_text("s.find(passes.replace_with_triton(only='attention'))")
+
+    notebook.run(
+        "from fxsurgery.view import layout; most, layout.MOST_BOXES = layout.MOST_BOXES, 32"
+    )
+    bench.press("Next match")
+    expect(bench(".fxs-problem").first).to_contain_text("too many to lay out")
+    assert "q_proj · linear" in bench.press("Show only self_attn").titles()
+    notebook.run("layout.MOST_BOXES = most")
+
+
 def test_two_workbenches_keep_to_themselves_in_either_theme(notebook, bench):
     other = notebook.show("t = fxs.Surgery(llama); t")
     other.toggle("g:layers.0").choose("decompose_sdpa").press("Apply")
@@ -255,4 +270,5 @@ def test_a_saved_notebook_shows_its_latest_picture_without_a_kernel(notebook, be
     expect(still).to_be_visible()
     assert still.evaluate("image => image.decode().then(() => image.naturalHeight)") > 100
     notebook.command("application:close")
-    notebook.errors.clear()  # JupyterLab itself reports the widget that it could not find.
+    # JupyterLab itself reports the widget that it could not find.
+    notebook.errors[:] = [error for error in notebook.errors if "model not found" not in error]

@@ -7,7 +7,7 @@ from torch import nn
 
 import fxsurgery as fxs
 from fxsurgery import passes
-from fxsurgery.view import layout
+from fxsurgery.view import layout, routing
 from tests.view.support import AWKWARD, awkward_model, texts
 
 
@@ -72,6 +72,19 @@ def test_values_that_feed_every_layer_are_ports_and_not_edges(s):
     shown = texts(drawing.svg)
     assert shown.count("cos") == shown.count("sin") == 1 + 4
     assert 'data-tail="g:rotary"' not in drawing.svg
+
+
+def test_edges_only_go_down_and_never_through_a_box(s, any_graphviz):
+    s.apply(passes.decompose_sdpa)
+    scene = fxs.draw(s.program, expand="layers.1.*")._scene
+    placed = layout.lay_out(scene)
+    assert set(placed.routes) == {link for link in scene.links if link.drawn}
+    boxes = [placed.places[box] for box in scene.boxes.values()]
+    for route in placed.routes.values():
+        heights = [y for _, y in route.points]
+        assert heights == sorted(heights)
+        for x, y in routing._sampled(route.points):
+            assert not any(a < x < a + wide and b < y < b + high for a, b, wide, high in boxes)
 
 
 def test_noise_is_hidden_until_asked_for():

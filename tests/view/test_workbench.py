@@ -187,6 +187,14 @@ def test_the_display_bundle_holds_the_widget_and_a_picture(s):
     assert "layers.0–3" in texts(data["image/svg+xml"])
 
 
+def test_an_exported_picture_is_what_its_call_draws(s, tmp_path):
+    page = Page(s).send("toggle", key="g:layers.0").send("export", path=str(tmp_path / "g.svg"))
+    assert "self_attn" in texts(written := (tmp_path / "g.svg").read_text(encoding="utf-8"))
+    assert eval(page.status["code"], {"fxs": fxs, "s": s}).read_text(encoding="utf-8") == written
+    page.send("export", path=str(tmp_path / "m.txt"))
+    assert page.status["notice"]["tone"] == "error" and not (tmp_path / "m.txt").exists()
+
+
 def test_a_closed_workbench_lets_go(s):
     widget = fxs.Workbench(s)
     reference = weakref.ref(widget)

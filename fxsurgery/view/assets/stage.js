@@ -55,10 +55,22 @@ function mountStage(app) {
     });
     if (stage.mode !== "preview") return;
     const fresh = sets.preview.panes.filter((each, side) => drawPane(each, side + 1));
-    for (const { canvas, element } of sets.preview.panes) {
-      element.style.flexGrow = canvas.svg ? Math.max(canvas.bounds.width, 260) : 260;
-    }
-    if (fresh.length) for (const { canvas } of sets.preview.panes) canvas.whenSized(() => canvas.start(0.5));
+    if (!fresh.length) return;
+    share(sets.preview);
+    for (const { canvas } of sets.preview.panes) canvas.whenSized(() => canvas.start(0.55));
+  }
+
+  /** Side by side or one above the other, whichever lets both pictures be larger. */
+  function share({ element, panes }) {
+    const [a, b] = panes.map(({ canvas }) => {
+      const { width, height } = canvas.svg ? canvas.bounds : { width: 0, height: 0 };
+      return { width: Math.max(width, 260), height: Math.max(height, 160) };
+    });
+    const scale = (width, height) => Math.min(element.clientWidth / width, element.clientHeight / height);
+    const beside = scale(a.width + b.width, Math.max(a.height, b.height));
+    const stacked = scale(Math.max(a.width, b.width), a.height + b.height) > Math.max(beside, 0.55) && beside < 1;
+    element.style.flexDirection = stacked ? "column" : "row";
+    [a, b].forEach((size, side) => (panes[side].element.style.flexGrow = stacked ? size.height : size.width));
   }
 
   /** True if the picture is a new one. */

@@ -3,6 +3,7 @@
 const FORMATS = {
   ".pt2": "Program (.pt2)",
   ".pte": "ExecuTorch (.pte)",
+  ".py": "Python source (.py)",
   ".html": "Report (.html)",
   ".svg": "Picture (.svg)",
   ".png": "Picture (.png)",
@@ -52,7 +53,7 @@ function exportMenu(app) {
   const portable = h("input", { type: "checkbox" });
   const onchange = ({ target }) => {
     path.value = path.value.replace(/(\.\w+)?$/, target.value);
-    portable.disabled = target.value !== ".pt2";
+    portable.disabled = ![".pt2", ".py"].includes(target.value);
   };
   const options = Object.entries(FORMATS).map(([value, label]) => h("option", { value }, label));
   return menuForm(
