@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_aggregate
 
 from fxsurgery.errors import ExportError
 from fxsurgery.export.preparing import (
@@ -84,12 +83,13 @@ def inline_reference(at: Cursor) -> Proposal | None:
 
 def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
     results = call_by_schema(op, op.reference, named)
-    operands = pytree.tree_leaves(dict(named))
-    # An operator's results are new tensors, but a reference may hand back an operand.
-    return map_aggregate(
-        results,
-        lambda x: x.clone() if isinstance(x, Tensor) and any(x is y for y in operands) else x,
-    )
+    given = [x.untyped_storage() for x in pytree.tree_leaves(dict(named)) if isinstance(x, Tensor)]
+
+    # An operator's results are new tensors, but a reference may hand back a view of an operand.
+    def fresh(result: Tensor) -> Tensor:
+        return result.clone() if any(result.untyped_storage() is x for x in given) else result
+
+    return pytree.tree_map_only(Tensor, fresh, results)
 
 
 def call_by_schema(op: CustomOp, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:

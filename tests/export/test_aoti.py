@@ -7,8 +7,9 @@ import torch
 
 import fxsurgery as fxs
 from fxsurgery import passes
-from fxsurgery.export.files import save
 from fxsurgery.ir import nodes
+from tests.export import support
+from tests.support import case_surgery
 
 
 def rewritten_llama(device, *steps):
@@ -28,7 +29,7 @@ def relative_error(actual, expected):
 @pytest.mark.parametrize("lossy", [False, True], ids=["bf16", "fp8"])
 def test_a_package_launches_our_kernels(lossy, tmp_path):
     s = rewritten_llama("cuda", *[passes.quantize_fp8, passes.fuse_quant] * lossy)
-    path = save(s.program, tmp_path / "m.pt2", backend="aotinductor", check=True)
+    path = s.save(tmp_path / "m.pt2", backend="aotinductor", check=True)
 
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
@@ -47,3 +48,31 @@ def test_a_package_launches_our_kernels(lossy, tmp_path):
         print(f"length {length}: the package errs by {error:.1e}, the program by {own:.1e}")
         assert error <= 2 * own + 2**-7
     assert nodes.describe(nodes.value_of(s.program.user_inputs[0])).startswith("i64[2, s")
+
+
+def with_a_dynamic_width():
+    shapes = ({1: torch.export.Dim("width", max=64)},)
+    return fxs.Surgery(lambda x: fxs.ops.gated(x, x, "silu"), (torch.ones(2, 8),), None, shapes)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (support.with_a_users_kernel, "kernel of fxsurgery_user::export_tanh.*wrap_triton"),
+        (with_a_dynamic_width, r"kernel of fxsurgery::gated would hold only while Eq\(s\d+, 8\)"),
+    ],
+)
+def test_a_kernel_that_cannot_be_packaged_is_refused_by_name(make, message, tmp_path, monkeypatch):
+    # Kernels are traced before anything needs a GPU.
+    monkeypatch.setattr("fxsurgery.export.portable.with_references", lambda program: program)
+    s = make()
+    shape = nodes.describe(nodes.value_of(s.program.user_inputs[0]))
+    with pytest.raises(fxs.ExportError, match=message):
+        s.save(tmp_path / "m.pt2", backend="aotinductor")
+    assert nodes.describe(nodes.value_of(s.program.user_inputs[0])) == shape
+    assert support.contents(tmp_path) == {}
+
+
+def test_fp8_is_refused_on_the_cpu(tmp_path):
+    with pytest.raises(fxs.ExportError, match="AOTInductor on the CPU has no FP8"):
+        case_surgery("swiglu_fp8_divide").save(tmp_path / "m.pt2", backend="aotinductor")

@@ -1,0 +1,59 @@
+"""Programs that several formats are tested on."""
+
+import functools
+
+import torch
+
+import fxsurgery as fxs
+from fxsurgery import passes
+from tests.ops.test_definitions import Calls, examples, tensors_of
+from tests.support import hugging_face
+
+
+@torch.library.custom_op("export_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+twice.register_fake(lambda x: torch.empty_like(x))
+
+
+def with_a_foreign_op():
+    return fxs.Surgery(lambda x: twice(x).sin(), (torch.randn(3),))
+
+
+def with_a_users_kernel():
+    @fxs.triton_kernel(torch.ops.aten.tanh.default)
+    def export_tanh(x):
+        return x.data_ptr()  # As a launch without wrap_triton does.
+
+    s = fxs.Surgery(lambda x: x.tanh() + 1, (torch.randn(3),))
+    s.apply(export_tanh.rule)
+    export_tanh.remove()
+    return s
+
+
+def calling_every_op():
+    """A module that calls each of our operators, and its arguments."""
+    module = Calls({name: getattr(fxs.ops, name) for name in examples()}).eval()
+    return module, (tensors_of(examples(batch=1, length=2)),)
+
+
+@functools.cache
+def _rewritten(family):
+    model, inputs, _ = hugging_face(family, layers=1)
+    s = fxs.Surgery(model, inputs)
+    for each in (passes.fuse_rope, passes.fuse_rms_norm, passes.merge_linears):
+        s.apply(each)
+    assert s.apply(passes.replace_with_triton).sites
+    return s.program, inputs, model(*inputs)
+
+
+def rewritten(family):
+    """A history on a small model that calls our operators, its inputs, and eager's outputs."""
+    program, inputs, expected = _rewritten(family)
+    return fxs.Surgery(program), inputs, expected
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}

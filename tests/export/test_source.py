@@ -1,0 +1,107 @@
+"""Programs written out as Python run, and the model's text stays text."""
+
+import ast
+import runpy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import fxsurgery as fxs
+from fxsurgery import passes
+from tests.cases import CASES
+from tests.export import support
+from tests.support import assert_same, case_surgery
+
+
+def written(s, folder, **options):
+    return runpy.run_path(str(s.save(folder / "m.py", **options)))["Model"]()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case.topic == "structure"]
+)
+def test_the_source_does_what_the_model_does(name, tmp_path):
+    s = case_surgery(name)
+    s.apply(passes.replace_with_triton)
+    model = written(s, tmp_path)
+    module, inputs = CASES[name].build()
+    other = CASES[name].other_inputs
+    for given in (inputs, other() if other else inputs):
+        assert_same(model(*given), module(*given))
+
+
+def test_a_portable_llama_is_plain_pytorch_with_its_own_weight_names(tmp_path):
+    s, (ids,), eager = support.rewritten("Llama")
+    model = written(s, tmp_path, portable=True)
+    assert_same(model(input_ids=ids)["logits"], eager.logits)
+    text = (tmp_path / "m.py").read_text()
+    assert "import fxsurgery" not in text and "# model.layers.0.mlp.down_proj\n" in text
+    assert torch.equal(
+        load_file(tmp_path / "m.safetensors")["lm_head.weight"], s.module().lm_head.weight
+    )
+    assert model.to("meta")(ids.to("meta"))["logits"].is_meta
+
+
+def test_every_operator_runs_from_source(tmp_path):
+    module, inputs = support.calling_every_op()
+    model = written(fxs.Surgery(module, inputs), tmp_path)
+    assert_same(model(*inputs), module(*inputs), rtol=0, atol=0)
+
+
+def test_ties_layouts_and_shared_memory_survive(tmp_path):
+    class Weights(nn.Module):
+        def __init__(self):
+            super().__init__()
+            table = torch.randn(8, 4)
+            self.first = self.tied = nn.Parameter(torch.randn(4, 4).t())
+            self.register_buffer("top", table[:4])
+            self.register_buffer("bottom", table[4:])
+
+        def forward(self, x):
+            return x @ self.first @ self.tied + self.top - self.bottom
+
+    module, x = Weights().eval(), torch.randn(4, 4)
+    model = written(fxs.Surgery(module, (x,)), tmp_path)
+    assert model.first is model.tied and model.first.stride() == (1, 4)
+    assert_same(model(x), module(x))
+
+
+def test_names_stay_text(tmp_path):
+    text = "'''\"\"\"\r\nraise SystemExit  # {0} \\"
+
+    def forward(aten, w, device, text_input):
+        return {text: aten * w + torch.arange(2) + device[text]}
+
+    forward.__name__ = text
+    inputs = torch.randn(2), torch.randn(2), {text: torch.randn(2)}, "it's"
+    model = written(fxs.Surgery(forward, inputs), tmp_path)
+    assert list(model(*inputs)) == [text]
+    assert_same(model(*inputs), forward(*inputs))
+    tree = ast.parse((tmp_path / "m.py").read_text())
+    assert "SystemExit" not in [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
+
+
+def test_inputs_that_the_code_is_not_valid_for_are_refused(tmp_path):
+    s = fxs.Surgery(lambda x, times: x.sum() / x.shape[0] * times, (torch.ones(4), 3))
+    model = written(s, tmp_path)
+    assert model(torch.ones(4), times=3) == 3
+    for inputs in [(torch.ones(5), 3), (torch.ones(4).half(), 3), (torch.ones(4), 2)]:
+        with pytest.raises(ValueError, match="must be"):
+            model(*inputs)
+
+
+def test_a_failure_keeps_both_old_files(tmp_path, monkeypatch):
+    fxs.Surgery(nn.Linear(2, 2).eval(), (torch.ones(2),)).save(tmp_path / "m.py")
+    before = support.contents(tmp_path)
+    assert sorted(before) == ["m.py", "m.safetensors"]
+    with pytest.raises(fxs.ExportError, match="weight is on the meta device"):
+        meta = nn.Linear(2, 2, device="meta").eval()
+        fxs.Surgery(meta, (torch.ones(2, device="meta"),)).save(tmp_path / "m.py")
+
+    # A fault in the generated code is what check=True exists to catch.
+    monkeypatch.setattr("fxsurgery.export.source._epilogue", lambda *_: ["return linear * 1.001"])
+    with pytest.raises(fxs.ExportError, match=r"output has a relative error of 1\.0e-03"):
+        fxs.Surgery(nn.Linear(2, 2).eval(), (torch.ones(2),)).save(tmp_path / "m.py", check=True)
+    assert support.contents(tmp_path) == before
