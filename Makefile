@@ -7,7 +7,7 @@ lab: .venv/installed
 	$(BIN)/jupyter lab notebooks/01_first_surgery.ipynb
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile --nbmake tests notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --nbmake tests notebooks
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -35,7 +35,7 @@ def _removal(at: Cursor) -> Proposal | None:
 
 def _unchanged_input(at: Cursor, node: Node) -> Node | None:
     source, call = at.graph.identity_input(node), at.graph.call(node)
-    if call.name in ("mul", "div", "add", "sub") and nodes.is_tensor(call.args["self"]):
+    if call.name in ("mul", "div", "add", "sub") and nodes.is_tensor(call.args.get("self")):
         neutral = 1 if call.name in ("mul", "div") else 0
         # -0.0 + 0 is 0.0, and flooring changes a float.
         inexact = call.name == "add" or call.args.get("rounding_mode")

@@ -165,3 +165,12 @@ def test_heads_tiled_instead_of_repeated_are_left_alone():
         return F.scaled_dot_product_attention(q, k, k)
 
     assert not fxs.Surgery(tiled, (Q, K[:, :2])).find(simplify_attention)
+
+
+def test_a_scale_that_follows_a_dynamic_size_is_not_taken_for_a_constant():
+    def model(q, k, v):
+        return ((q @ k.mT) / (q.shape[-2] * 2)).softmax(-1) @ v
+
+    length = {2: Dim("n")}
+    s = fxs.Surgery(model, (Q, K, V), dynamic_shapes=(length,) * 3)
+    assert not s.find(fuse_sdpa)

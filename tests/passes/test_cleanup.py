@@ -65,3 +65,12 @@ def test_a_real_model_loses_its_noise_in_one_step():
     s.apply(cleanup)
     assert not {"to", "alias", "arange", "cos", "_assert_tensor_metadata"} & set(calls(s))
     assert torch.equal(reloaded(s)(*inputs).logits, before(*inputs).logits)
+
+
+def test_arithmetic_on_dynamic_sizes_is_left_alone():
+    def model(x):
+        return x.reshape(x.shape[0] * 6).sin()
+
+    s = fxs.Surgery(model, (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    s.apply(cleanup)
+    assert calls(s) == ["sym_size", "mul", "reshape", "sin"]
