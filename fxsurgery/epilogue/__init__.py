@@ -1,7 +1,8 @@
 """The epilogue compiler: one expression IR, its readers and its printers."""
 
 from fxsurgery.epilogue.expression import Epilogue, EpilogueError, Generated
+from fxsurgery.epilogue.printing import generate
 from fxsurgery.epilogue.reference import evaluate
 from fxsurgery.epilogue.text import parse
 
-__all__ = ["Epilogue", "EpilogueError", "Generated", "evaluate", "parse"]
+__all__ = ["Epilogue", "EpilogueError", "Generated", "evaluate", "generate", "parse"]

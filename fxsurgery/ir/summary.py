@@ -180,6 +180,8 @@ _FORMULAS = {
             _product_over(0),
         ),
         ("addmm baddbmm addmv", _product_over(1)),
+        # A gated product is twice as wide as its result.
+        ("fxsurgery.linear_epilogue", lambda given, _: 2 * math.prod(given[0]) * given[1][0]),
         ("conv1d conv2d conv3d convolution", _convolution),
         ("conv_transpose1d conv_transpose2d conv_transpose3d", _transposed_convolution),
         ("scaled_dot_product_attention fxsurgery.attention", _attention),

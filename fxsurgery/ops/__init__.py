@@ -3,6 +3,7 @@
 ``<name>_unfit`` takes an operator's arguments, real or fake, and says why its kernel cannot.
 """
 
+from fxsurgery.ops.epilogue import linear_epilogue, linear_epilogue_unfit
 from fxsurgery.ops.gating import gated, gated_quantize, gated_quantize_unfit, gated_unfit
 from fxsurgery.ops.linear import scaled_linear, scaled_linear_unfit
 from fxsurgery.ops.norms import (
@@ -46,6 +47,8 @@ __all__ = [
     "gated_unfit",
     "layer_norm",
     "layer_norm_unfit",
+    "linear_epilogue",
+    "linear_epilogue_unfit",
     "quantize",
     "quantize_unfit",
     "rms_norm",

@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from fxsurgery.passes.cleanup import cleanup
 from fxsurgery.passes.decompose_sdpa import decompose_sdpa
+from fxsurgery.passes.fuse_epilogue import fuse_epilogue
 from fxsurgery.passes.fuse_quant import fuse_quant
 from fxsurgery.passes.fuse_rms_norm import fuse_rms_norm
 from fxsurgery.passes.fuse_rope import fuse_rope
@@ -26,6 +27,7 @@ _PASSES = (
     merge_linears,
     quantize_fp8,
     fuse_quant,
+    fuse_epilogue,
 )
 BUILTIN: Mapping[str, Pass] = MappingProxyType({each.name: each for each in _PASSES})
 
@@ -34,6 +36,7 @@ __all__ = [
     "calibrate",
     "cleanup",
     "decompose_sdpa",
+    "fuse_epilogue",
     "fuse_quant",
     "fuse_rms_norm",
     "fuse_rope",

@@ -34,6 +34,9 @@ EXPECTED = {
     | dict.fromkeys(["sdpa_strided_odd_head", "no_grad_block", "tied_weights"], 1)
     | {"zero_size_batch": 1, "awkward_module_names": 4},
     "fuse_quant": {name: 1 for name in CASES if name.startswith("swiglu_fp8_")},
+    "fuse_epilogue": {name: 1 for name in CASES if name.startswith("linear_")}
+    | dict.fromkeys(["no_grad_block", "tied_weights", "zero_size_batch"], 1)
+    | {"awkward_module_names": 1},
 }
 
 

@@ -23,6 +23,7 @@ ALONE = {
     "merge_linears": (4, 4, 4, 4, 0, 2, 2, 6),
     "quantize_fp8": (15, 15, 15, 15, 9, 13, 13, 33),
     "fuse_quant": (0, 0, 0, 0, 0, 0, 0, 0),
+    "fuse_epilogue": (6, 6, 6, 6, 6, 7, 7, 14),
 }
 LOSSLESS = ("merge_linears", "fuse_rms_norm", "fuse_rope", "replace_with_triton")
 IN_TURN = {

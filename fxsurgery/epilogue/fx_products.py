@@ -1,0 +1,97 @@
+"""Recognise the matrix products that can take an epilogue, and the two halves of a merged one."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+
+from fxsurgery.ir.nodes import is_tensor, shape_of, value_of
+from fxsurgery.rewrite import GraphReader
+
+PRODUCTS = ("linear", "addmm", "mm", "matmul", "bmm", "fxsurgery.scaled_linear")
+
+
+class Product(NamedTuple):
+    """``alpha * (x @ weight.T) * x_scale * weight_scale + beta * bias``.
+
+    A ``transposed`` weight is [K, N]. ``x`` may have its rows grouped otherwise than ``node``.
+    """
+
+    node: Node
+    x: Node
+    weight: Node
+    transposed: bool
+    bias: Node | None = None
+    alpha: Any = 1
+    beta: Any = 1
+    x_scale: Node | None = None
+    weight_scale: Node | None = None
+    fast_accum: bool = True
+
+
+def read_product(graph: GraphReader, node: Node) -> Product | None:
+    """None unless the node multiplies rows by one matrix."""
+    call = graph.call(node)
+    args = call.args
+    if call.name == "linear":
+        product = Product(node, args["input"], args["weight"], False, args["bias"])
+    elif call.name == "addmm":
+        terms = args["self"], args["alpha"], args["beta"]
+        product = Product(node, args["mat1"], args["mat2"], True, *terms)
+    elif call.name in ("mm", "matmul"):
+        product = Product(node, args["self"], args.get("mat2", args.get("other")), True)
+    elif call.name == "bmm" and (made := graph.call(graph.source(args["mat2"]))).name == "expand":
+        product = Product(node, args["self"], made.args["self"], True)  # lowered, x strided
+        if shape_of(value_of(product.weight)) != shape_of(value_of(args["mat2"]))[1:]:
+            return None
+    elif call.name == "fxsurgery.scaled_linear":
+        scales = args["scale"], args["weight_scale"], args["fast_accum"]
+        product = Product(
+            node, args["codes"], args["weight_codes"], False, args["bias"], 1, 1, *scales
+        )
+    else:
+        return None
+    if value_of(product.weight).dim() != 2:
+        return None
+    weight, transposed = graph.source(product.weight), product.transposed
+    while (made := graph.call(weight)).name == "permute":
+        weight, transposed = graph.source(made.args["self"]), not transposed
+    return product._replace(x=_unflattened(graph, product), weight=weight, transposed=transposed)
+
+
+def _unflattened(graph: GraphReader, product: Product) -> Node:
+    x = graph.source(product.x)
+    terms = shape_of(value_of(x))[-1:]
+    while value_of(x).dim() == 2 and (made := graph.call(x)).name == "reshape":
+        if shape_of(value_of(made.args["self"]))[-1:] != terms:
+            break
+        x = graph.source(made.args["self"])
+    return x
+
+
+def halves(graph: GraphReader, node: Node) -> dict[Node, int]:
+    """The nodes that take the first (0) or second (1) half of the columns, if no other reads."""
+    width = value_of(node).shape[-1]
+    if not isinstance(width, int) or width % 2:
+        return {}
+    found: dict[Node, int] = {}
+    for user in graph.users(node):
+        call = graph.call(user)
+        along_columns = call.args.get("dim") == value_of(node).dim() - 1
+        parts: dict[Node, Any] = {}
+        if call.name == "reshape" and shape_of(value_of(user))[-1:] == (width,):
+            parts = halves(graph, user)
+        elif call.name in ("split", "split_with_sizes", "chunk") and along_columns:
+            if len(value_of(user)) == 2:
+                parts = {part: part.args[1] for part in user.users}
+        elif call.name == "slice" and along_columns and call.args["step"] == 1:
+            if call.args["start"] in (0, width // 2):
+                parts = {user: int(call.args["start"] > 0)}
+        if not parts or not all(
+            is_tensor(part) and known(value_of(part).shape[-1] == width // 2) for part in parts
+        ):
+            return {}
+        found.update(parts)
+    return found

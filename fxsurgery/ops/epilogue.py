@@ -1,0 +1,233 @@
+"""``linear_epilogue``: a matrix product and the pointwise work after it, in one kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxsurgery.epilogue import Epilogue, EpilogueError, evaluate, generate, parse
+from fxsurgery.epilogue.expression import DTYPES, Kind
+from fxsurgery.kernels import cutedsl_launch
+from fxsurgery.kernels.launch import is_aligned, is_tracing
+from fxsurgery.ops.custom_op import define_op
+from fxsurgery.ops.preconditions import (
+    ADA,
+    AMPERE,
+    FLOATS,
+    OperandError,
+    broadcasts_to,
+    choice_unfit,
+    device_unfit,
+    known,
+    same_shape,
+)
+
+BACKENDS = ("auto", "triton", "cutedsl")
+_FP8 = torch.float8_e4m3fn
+_MOST_ELEMENTS_ALONG_AN_AXIS = 2**31 - 2**16  # The kernels count rows and columns in int32.
+_LEAST_CUTEDSL_ELEMENTS = 2**22
+_MOST_REMEMBERED_CALLS = 4096
+_LAUNCHERS: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+
+def linear_epilogue_unfit(
+    x: Tensor,
+    weight: Tensor,
+    inputs: Sequence[Tensor],
+    epilogue: str,
+    backend: str = "auto",
+    fast_accum: bool = True,
+) -> str | None:
+    """Why ``linear_epilogue`` cannot take these operands, or None if it can."""
+    try:
+        parsed = parse(epilogue)
+    except EpilogueError as error:
+        return str(error).removesuffix(".")
+    if x.dtype != weight.dtype or x.dtype not in (*FLOATS, _FP8):
+        return (
+            f"the factors are {x.dtype} and {weight.dtype}, "
+            "not both bfloat16, float16, float32 or FP8 e4m3"
+        )
+    return (
+        choice_unfit("backend", backend, BACKENDS)
+        or _shapes_unfit(x, weight, inputs, parsed)
+        or device_unfit(x, weight, *inputs, needs=ADA if x.dtype == _FP8 else AMPERE)
+        or (_cutedsl_unfit(x, weight, inputs, parsed) if backend == "cutedsl" else None)
+    )
+
+
+def _shapes_unfit(
+    x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
+) -> str | None:
+    if x.dim() == 0 or not same_shape(weight.shape[1:], x.shape[-1:]):
+        return f"the weight {list(weight.shape)} is not [N, K] for an input of {list(x.shape)}"
+    if epilogue.gated and not known(weight.shape[0] % 2 == 0):
+        return f"the epilogue reads two halves of the product, which is {weight.shape[0]} wide"
+    if known(math.prod(x.shape[:-1]) > _MOST_ELEMENTS_ALONG_AN_AXIS) or any(
+        known(size > _MOST_ELEMENTS_ALONG_AN_AXIS) for size in weight.shape
+    ):
+        return "the product has 2^31 rows, columns or terms, or nearly"
+    if len(inputs) != len(epilogue.inputs):
+        return f"the epilogue reads {len(epilogue.inputs)} tensors, but {len(inputs)} are given"
+    shape = _result_shape(x, weight, epilogue)
+    for each, tensor in zip(epilogue.inputs, inputs, strict=True):
+        if tensor.dtype not in DTYPES.values():
+            return f"{each.name} is {tensor.dtype}, not bfloat16, float16, float32 or bool"
+        if not broadcasts_to(tensor.shape, wanted := _shape_of(each.kind, shape)):
+            return f"{each.name} has shape {list(tensor.shape)}, which is not {list(wanted)}"
+    return None
+
+
+def _cutedsl_unfit(
+    x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
+) -> str | None:
+    dtypes = tuple(output.dtype for output in epilogue.outputs)
+    return cutedsl_launch.unfit(x, weight, inputs, epilogue.kinds, dtypes, epilogue.gated)
+
+
+def _result_shape(x: Tensor, weight: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
+    return (*x.shape[:-1], weight.shape[0] // 2 if epilogue.gated else weight.shape[0])
+
+
+def _shape_of(kind: Kind, result: Sequence[Any]) -> tuple[Any, ...]:
+    leading = result[:-1] if kind in ("column", "tile") else (1,) * (len(result) - 1)
+    return (*leading, result[-1] if kind in ("row", "tile") else 1)
+
+
+def _reference(
+    x: Tensor,
+    weight: Tensor,
+    inputs: Sequence[Tensor],
+    epilogue: str,
+    backend: str = "auto",
+    fast_accum: bool = True,
+) -> list[Tensor]:
+    parsed = parse(epilogue)
+    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
+    product = x.to(wide) @ weight.to(wide).t()
+    half = weight.shape[0] // 2
+    accumulators = [product[..., :half], product[..., half:]] if parsed.gated else [product]
+    return evaluate(parsed, accumulators, inputs)
+
+
+def _fake(
+    x: Tensor,
+    weight: Tensor,
+    inputs: Sequence[Tensor],
+    epilogue: str,
+    backend: str = "auto",
+    fast_accum: bool = True,
+) -> list[Tensor]:
+    parsed = parse(epilogue)
+    shape = _result_shape(x, weight, parsed)
+    return [x.new_empty(shape, dtype=output.dtype) for output in parsed.outputs]
+
+
+def _kernel(
+    x: Tensor,
+    weight: Tensor,
+    inputs: Sequence[Tensor],
+    epilogue: str,
+    backend: str = "auto",
+    fast_accum: bool = True,
+) -> list[Tensor]:
+    operands = (x, weight, *inputs)
+    facts = [(each.shape, each.dtype, each.device) for each in operands]
+    key = (epilogue, backend, fast_accum, weight.stride(), *facts)
+    is_real = not is_tracing()  # Symbolic sizes cannot be keys.
+    launch = _LAUNCHERS.get(key) if is_real else None
+    if launch is None:
+        if reason := linear_epilogue_unfit(x, weight, inputs, epilogue, backend):
+            raise OperandError(f"fxsurgery::linear_epilogue cannot run: {reason}.")
+        launch = _launcher(x, weight, inputs, parse(epilogue), backend, fast_accum)
+        if len(_LAUNCHERS) >= _MOST_REMEMBERED_CALLS:
+            _LAUNCHERS.clear()
+        if is_real:
+            _LAUNCHERS[key] = launch
+    outputs = _fake(x, weight, inputs, epilogue)
+    if outputs[0].numel() != 0:
+        launch(outputs, x, weight, inputs)
+    return outputs
+
+
+def _launcher(
+    x: Tensor,
+    weight: Tensor,
+    inputs: Sequence[Tensor],
+    epilogue: Epilogue,
+    backend: str,
+    fast_accum: bool,
+) -> Callable[..., None]:
+    if is_tracing() or x.shape[-1] == 0:  # AOTInductor can hold Triton kernels only.
+        backend = "triton"
+    elif backend == "auto":
+        backend = "cutedsl" if _cutedsl_is_faster(x, weight, inputs, epilogue) else "triton"
+    gemm: Callable[..., None] = cutedsl_launch.gemm
+    if backend == "triton":
+        from fxsurgery.kernels import gemm_launch
+
+        gemm = functools.partial(gemm_launch.gemm, fast_accum=fast_accum)
+    source, kinds, gated = _source(str(epilogue), backend), epilogue.kinds, epilogue.gated
+
+    def launch(outputs: list[Tensor], x: Tensor, weight: Tensor, inputs: list[Tensor]) -> None:
+        shape = outputs[0].shape
+        rows = math.prod(shape[:-1])
+        matrices = [output.view(rows, shape[-1]) for output in outputs]
+        flat = [_flat(each, kind, shape) for each, kind in zip(inputs, kinds, strict=True)]
+        x = _dense(x.reshape(rows, x.shape[-1]))
+        if backend == "triton":
+            gemm(matrices, x, weight, flat, kinds, gated, source)
+            return
+        with torch.cuda.device(x.device):
+            gemm(matrices, x, _dense(weight), flat, kinds, gated, source)
+
+    return launch
+
+
+def _cutedsl_is_faster(
+    x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
+) -> bool:
+    """As measured on an H200: CuTeDSL has one large tile, which small products cannot fill."""
+    return (
+        x.is_cuda
+        and math.prod(x.shape[:-1]) * weight.shape[0] >= _LEAST_CUTEDSL_ELEMENTS
+        and weight.stride(1) == 1
+        and _cutedsl_unfit(x, weight, inputs, epilogue) is None
+    )
+
+
+@functools.cache
+def _source(epilogue: str, backend: str) -> str:
+    return generate(epilogue, backend).source
+
+
+def _flat(tensor: Tensor, kind: Kind, result: Sequence[int]) -> Tensor:
+    """A tile as a matrix; any other input as a vector."""
+    shape = _shape_of(kind, result)
+    if tensor.numel() != math.prod(shape):
+        tensor = tensor.expand(shape)
+    return _dense(tensor.reshape(-1, result[-1]) if kind == "tile" else tensor.reshape(-1))
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """The tensor if 16-byte loads suit it as well as they would suit a copy; otherwise a copy."""
+    width = tensor.shape[-1]
+    suits = tensor.stride(-1) == 1 and is_aligned(tensor)
+    if suits and tensor.dim() == 2 and (step := tensor.stride(0)) != width:
+        suits = step > width and step * tensor.itemsize % 16 == 0
+    return tensor if suits else tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+linear_epilogue = define_op(
+    "linear_epilogue(Tensor x, Tensor weight, Tensor[] inputs, str epilogue,"
+    ' str backend="auto", bool fast_accum=True) -> Tensor[]',
+    reference=_reference,
+    kernel=_kernel,
+    fake=_fake,
+    kernel_file="gemm.py",
+)
