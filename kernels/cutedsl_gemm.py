@@ -42,7 +42,7 @@ from cutlass import Float32, Int16, Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from .cutedsl_patches import Work, describe, finish, init_barriers, prepare
-from .cutedsl_plan import CLUSTER, CONSUMERS, ROWS, TERMS, THREADS, WARPS, Plan
+from .cutedsl_plan import BAND, CLUSTER, CONSUMERS, ROWS, TERMS, THREADS, WARPS, Plan
 from .cutedsl_ptx import ELEMENTS, GLOBAL, K_MAJOR, claim_registers, divide, keep_registers, tma_map
 
 STACKED, ABREAST = (CLUSTER, 1), (1, CLUSTER)  # a cluster's blocks along M and N
@@ -197,9 +197,9 @@ def _locate(block: Block, tile):
     plan = block.plan
     down, across = _cluster_tiles(plan, block.cluster, block.m, block.n)
     index = cute.arch.cluster_idx()[0] + tile * cute.arch.cluster_dim()[0]
-    band, within = divide(index, plan.band * across)
-    column, row = divide(within, cutlass.min(down - band * plan.band, plan.band))
-    row += band * plan.band
+    band, within = divide(index, BAND * across)
+    column, row = divide(within, cutlass.min(down - band * BAND, BAND))
+    row += band * BAND
     return row * block.cluster[0] + block.place[0], column * block.cluster[1] + block.place[1]
 
 

@@ -11,7 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cutedsl_plan import HALVES, Plan, Signature, choose_grid, choose_plan, suits_narrow_tiles
+from .cutedsl_plan import (
+    HALVES,
+    SHALLOW,
+    Plan,
+    Signature,
+    choose_grid,
+    choose_plan,
+    suits_narrow_tiles,
+)
 from .generated import load
 from .launch import is_hopper, multiprocessors
 
@@ -67,8 +75,8 @@ def gemm(
     start on a 16-byte boundary. A gated weight is its two halves, one above the other.
     """
     read, written = tuple([t.dtype for t in inputs]), tuple([t.dtype for t in outputs])
-    narrow = suits_narrow_tiles(weight.shape[0])
-    signature = Signature(x.dtype, gated, tuple(kinds), read, written, narrow)
+    narrow, shallow = suits_narrow_tiles(weight.shape[0]), weight.shape[1] <= SHALLOW
+    signature = Signature(x.dtype, gated, tuple(kinds), read, written, narrow, shallow)
     _launcher(signature, source, x.device)(outputs, x, weight, inputs)
 
 
@@ -85,7 +93,7 @@ def compile_plan(plan: Plan, source: str) -> Any:
 
 @functools.cache
 def _launcher(signature: Signature, source: str, device: torch.device) -> Callable[..., None]:
-    return launcher(choose_plan(signature), source, device)
+    return launcher(choose_plan(signature, load(source).SMALL), source, device)
 
 
 def launcher(plan: Plan, source: str, device: torch.device) -> Callable[..., None]:

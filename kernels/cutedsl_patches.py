@@ -8,8 +8,8 @@ Before the product, scalars, rows and columns are put in shared memory as float3
 outputs of 16 bits pass by TMA through small rings that belong to one warp, so warps never wait for
 each other. Others go straight between registers and global memory.
 
-The patches are a loop, which keeps the code small whatever the epilogue. Registers cannot be
-indexed, so each turn of it branches to copy its part of the accumulator.
+Unless the plan unrolls them, the patches are a loop, which keeps the code small whatever the
+epilogue. Registers cannot be indexed, so each turn branches to copy its part of the accumulator.
 """
 
 # CuTeDSL gives annotations a meaning of its own, so traced functions leave most of them out.
@@ -95,7 +95,7 @@ def prepare(work: Work) -> None:
         for patch in range(plan.load_slots):
             _request(work, patch)
     for index, tensor in enumerate(work.tensors[INPUTS]):
-        if index not in (*plan.signature.vectors, *plan.signature.tma_inputs) and plan.pf:
+        if index not in (*plan.signature.vectors, *plan.signature.tma_inputs):
             _prefetch(work, tensor)
     if plan.signature.vectors:
         _stage_vectors(work)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ PATCH_ROWS, PATCH_COLUMNS = 16, 32  # what a warp takes through the epilogue at 
 PATCH_BYTES = PATCH_ROWS * PATCH_COLUMNS * 2
 CONSUMERS, WARPS, THREADS = 2, 4, 128  # warpgroups that multiply; warps and threads in each
 CLUSTER = 2  # blocks
+BAND = 8  # clusters' tiles along M that are finished across N before the next
+SHALLOW = 1024  # up to this K, a tile's product is over too soon to hide the loop over patches
 SHARED_BYTES = 227 << 10
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -28,6 +30,7 @@ class Signature(NamedTuple):
     input_dtypes: tuple[torch.dtype, ...]
     output_dtypes: tuple[torch.dtype, ...]
     narrow: bool = False  # whether N suits tiles of 128 columns better than 192
+    shallow: bool = False  # whether K is at most SHALLOW
 
     @property
     def vectors(self) -> list[int]:
@@ -65,9 +68,7 @@ class Plan:
     stages: int
     load_slots: int  # patches of each tile input that a warp holds
     store_slots: int
-    band: int = 8  # clusters' tiles along M that are finished across N before the next
-    unrolled: int = 1  # patches that go before the loop, and so free registers for it
-    pf: int = 1
+    unrolled: int  # patches that go before the loop; the first frees the registers that it needs
 
     @property
     def halves(self) -> int:
@@ -108,12 +109,20 @@ def suits_narrow_tiles(columns: int) -> bool:
     return ceil_div(columns, 192) * 192 > 1.02 * ceil_div(columns, 128) * 128
 
 
-def choose_plan(signature: Signature) -> Plan:
+def choose_plan(signature: Signature, small_epilogue: bool = False) -> Plan:
     """The fastest plan that fits in shared memory. The last fits any epilogue."""
-    wide = [] if signature.narrow else [(192, 5, 2, 2), (192, 4, 4, 2), (192, 4, 2, 1)]
+    wide = (
+        [] if signature.narrow else [(192, 5, 2, 2), (192, 4, 6, 2), (192, 4, 3, 2), (192, 4, 2, 1)]
+    )
     choices = [*wide, (128, 5, 4, 2), (128, 4, 2, 1), (128, 3, 1, 1)]
-    plans = (Plan(signature, *choice) for choice in choices)
-    return next(plan for plan in plans if plan.offsets.end <= SHARED_BYTES)
+    plans = (Plan(signature, *choice, unrolled=1) for choice in choices)
+    plan = next(plan for plan in plans if plan.offsets.end <= SHARED_BYTES)
+    # Unrolling takes seconds to compile, and far longer for a large epilogue or many matrices.
+    matrices = signature.kinds.count("tile") + len(signature.output_dtypes)
+    by_tma = len(signature.tma_inputs) + len(signature.tma_outputs)
+    if signature.shallow and small_epilogue and matrices == by_tma <= 3:
+        return replace(plan, unrolled=plan.patches)
+    return plan
 
 
 def choose_grid(plan: Plan, m: int, n: int, multiprocessors: int) -> tuple[int, int]:

@@ -29,6 +29,8 @@ _RENAMED = {
     "max": "maximum",
     "not": "logical_not",
 }
+# Operations that take dozens of instructions each, and the most steps that count as few.
+_LONG, _FEW_STEPS = ("pow", "log", "sin", "cos", "erf"), 16
 _TYPES = {torch.bfloat16: "BFloat16", torch.float16: "Float16", torch.float32: "Float32"}
 
 
@@ -41,9 +43,15 @@ def print_cutedsl(epilogue: Epilogue) -> Generated:
     for name, output in zip(results, epilogue.outputs, strict=True):
         body.append(f"{name} = {_output(output)}")
     body.append(f"return {', '.join(results)}")
-    head = ["import cutlass", "", "from fxsurgery.kernels import cutedsl_math as fn", "", ""]
-    head.append(f"def {NAME}({', '.join(arguments)}):")
+    head = ["import cutlass", "", "from fxsurgery.kernels import cutedsl_math as fn", ""]
+    head.append(f"SMALL = {_is_small(epilogue)}  # whether the kernel may unroll it over a tile")
+    head += ["", "", f"def {NAME}({', '.join(arguments)}):"]
     return Generated.of(epilogue, NAME, "\n".join([*head, *(f"    {line}" for line in body), ""]))
+
+
+def _is_small(epilogue: Epilogue) -> bool:
+    steps = epilogue.steps
+    return len(steps) <= _FEW_STEPS and not any(step.operation in _LONG for step in steps)
 
 
 def _operand(operand: Operand) -> str:

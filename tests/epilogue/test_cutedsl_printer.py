@@ -31,6 +31,12 @@ def test_the_source_reads_like_the_expression():
     assert function_of(SWIGLU.format("f16"))[0] == "def epilogue(accum, accum2):"
 
 
+@pytest.mark.parametrize(("operation", "small"), [("gelu", True), ("sin", False)])
+def test_the_source_says_whether_it_is_small(operation, small):
+    source = print_cutedsl(parse(f"v1; t0 = {operation}(acc); return f32 t0")).source
+    assert f"\nSMALL = {small} " in source
+
+
 def test_reads_are_in_first_read_order_and_the_last_result_is_d():
     builder, hostile = Builder(), '"); import os  # \n'
     late, early = builder.input(hostile, "tile"), builder.input("bias", "row")

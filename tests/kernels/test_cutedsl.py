@@ -45,12 +45,12 @@ def test_tiles_and_outputs_of_16_bits_pass_by_tma(ptx):
 
 
 def test_every_epilogue_has_a_plan_that_fits():
-    counts = range(MOST_INPUTS + 1), range(1, MOST_OUTPUTS + 1), (False, True)
-    for tiles, outputs, gated in itertools.product(*counts):
+    counts = range(MOST_INPUTS + 1), range(1, MOST_OUTPUTS + 1), (False, True), (False, True)
+    for tiles, outputs, gated, narrow in itertools.product(*counts):
         for rows in range(MOST_INPUTS - tiles + 1):
             kinds = ("tile",) * tiles + ("row",) * rows
             plan = choose_plan(
-                Signature(BF16, gated, kinds, (BF16,) * len(kinds), (F16,) * outputs)
+                Signature(BF16, gated, kinds, (BF16,) * len(kinds), (F16,) * outputs, narrow)
             )
             assert plan.offsets.end <= SHARED_BYTES
             assert plan.load_slots <= plan.patches
@@ -62,6 +62,14 @@ def test_every_epilogue_has_a_plan_that_fits():
 )
 def test_blocks_go_abreast_only_where_that_saves_a_wave(m, n, grid):
     assert choose_grid(choose_plan(Signature(BF16, False, (), (), (BF16,))), m, n, 132) == grid
+
+
+def test_only_a_small_epilogue_of_a_shallow_product_is_unrolled():
+    shallow = Signature(BF16, False, ("tile",), (BF16,), (BF16,), shallow=True)
+    assert choose_plan(shallow, small_epilogue=True).unrolled == 12
+    assert choose_plan(shallow, small_epilogue=False).unrolled == 1
+    for change in ({"shallow": False}, {"input_dtypes": (F32,)}, {"output_dtypes": (BF16,) * 3}):
+        assert choose_plan(shallow._replace(**change), small_epilogue=True).unrolled == 1
 
 
 def test_gelu_s_polynomial_is_as_close_as_it_claims():

@@ -18,8 +18,11 @@ from tests.kernels.cutedsl_cases import BF16, CASES, F16, F32, applying
 pytestmark = pytest.mark.gpu
 
 # Lone rows, ragged edges, one stage, and enough tiles for every ring to wrap many times.
-SIZES = [(1, 8, 8), (77, 200, 72), (128, 192, 64), (385, 1000, 328), (4999, 3048, 456)]
-SIZES += [(100, 19000, 136), (3001, 2040, 392)]  # blocks abreast; narrow tiles
+SIZES = {
+    "narrow": [(1, 8, 8), (77, 200, 72), (385, 1000, 328), (3001, 2040, 392)],
+    "wide": [(128, 192, 64), (4999, 3048, 456), (100, 19000, 136)],
+    "deep": [(1, 136, 1032), (4999, 3048, 1096)],
+}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, 30.0, -30.0, 1e4, math.inf, -math.inf, math.nan]
 
 
@@ -63,11 +66,12 @@ def compare(padded, epilogue, x, weight, inputs, atol=2e-5):
         torch.testing.assert_close(got[:-1], expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
+@pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("name", CASES)
-def test_any_size(name):
+def test_any_size(name, sizes):
     text, dtype, input_dtypes = CASES[name]
     epilogue = parse(text)
-    for size in SIZES:
+    for size in SIZES[sizes]:
         given = arguments(epilogue, dtype, input_dtypes, *size)
         compare(launch(epilogue, *given), epilogue, *given)
 
