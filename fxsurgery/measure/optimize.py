@@ -40,6 +40,7 @@ def _candidates(lossy: bool) -> Iterator[Candidate]:
     yield Candidate((passes.fuse_quant,))
     if lossy:
         yield Candidate((passes.quantize_fp8, passes.fuse_quant), must_gain=True)
+    yield Candidate((passes.fuse_epilogue,), must_gain=True)
     yield Candidate((passes.cleanup,))
 
 
