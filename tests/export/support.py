@@ -33,10 +33,24 @@ def with_a_users_kernel():
     return s
 
 
+EPILOGUE = "v1; t0 = add(acc, row0); t1 = gelu(t0); t2 = add(t1, tile1); return f32 t2"
+
+
+class EveryOp(Calls):
+    def __init__(self):
+        super().__init__({name: getattr(fxs.ops, name) for name in examples()})
+
+    def forward(self, tensors):
+        x, weight, *inputs = tensors["fused"]
+        fused = fxs.ops.linear_epilogue(x, weight, inputs, EPILOGUE)
+        return {**super().forward(tensors), "linear_epilogue": fused}
+
+
 def calling_every_op():
     """A module that calls each of our operators, and its arguments."""
-    module = Calls({name: getattr(fxs.ops, name) for name in examples()}).eval()
-    return module, (tensors_of(examples(batch=1, length=2)),)
+    tensors = tensors_of(examples(batch=1, length=2))
+    tensors["fused"] = [torch.randn(shape) for shape in [(2, 8), (4, 8), (4,), (2, 4)]]
+    return EveryOp().eval(), (tensors,)
 
 
 @functools.cache

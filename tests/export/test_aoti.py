@@ -1,5 +1,6 @@
 """AOTInductor packages hold our kernels, and run where fxsurgery cannot be imported."""
 
+import time
 import zipfile
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import fxsurgery as fxs
 from fxsurgery import passes
+from fxsurgery.export import checking
 from fxsurgery.ir import nodes
 from tests.export import support
 from tests.support import case_surgery
@@ -16,7 +18,7 @@ def rewritten_llama(device, *steps):
     model, (ids,) = fxs.demo.tiny_llama(1)
     length = torch.export.Dim("length", min=2, max=256)
     s = fxs.Surgery(model.to(device), (ids.to(device),), dynamic_shapes=({1: length},))
-    for step in (passes.fuse_rope, passes.fuse_rms_norm, passes.replace_with_triton, *steps):
+    for step in (passes.fuse_rope, passes.fuse_rms_norm, *steps):
         assert s.apply(step).sites, step
     return s
 
@@ -25,17 +27,56 @@ def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
+STEPS = {
+    "bf16": [passes.replace_with_triton],
+    "fp8": [passes.replace_with_triton, passes.quantize_fp8, passes.fuse_quant],
+    "epilogue": [passes.fuse_epilogue, passes.replace_with_triton],
+}
+
+
+@pytest.fixture
+def quick_compiler(monkeypatch):
+    """Skip what takes long and does not touch the kernels: probing the CPU, optimising the C++."""
+    from torch._inductor import config
+
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    options = {
+        "cpp.vec_isa_ok": True,
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "triton.autotune_pointwise": False,
+    }
+    with config.patch(options):
+        yield
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("lossy", [False, True], ids=["bf16", "fp8"])
-def test_a_package_launches_our_kernels(lossy, tmp_path):
-    s = rewritten_llama("cuda", *[passes.quantize_fp8, passes.fuse_quant] * lossy)
+@pytest.mark.parametrize("steps", STEPS)
+def test_a_package_launches_our_kernels(steps, tmp_path, monkeypatch, quick_compiler):
+    start, check = time.monotonic(), checking.check
+
+    def say(what):
+        print(f"{steps}, {time.monotonic() - start:.0f} s: {what}", flush=True)
+
+    def announced_check(*args, **kwargs):
+        say("compiled")
+        check(*args, **kwargs)
+
+    monkeypatch.setattr(checking, "check", announced_check)
+    s = rewritten_llama("cuda", *STEPS[steps])
+    say("rewritten")
     path = s.save(tmp_path / "m.pt2", backend="aotinductor", check=True)
+    say("checked in a fresh process")
 
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
         code = b"".join(archive.read(name) for name in names if name.endswith(".cpp")).decode()
     assert any(name.endswith(".cubin") for name in names)
-    for kernel in ("attention_kernel", "rowwise_kernel", "rope_kernel"):
+    for kernel in (
+        "attention_kernel",
+        "rowwise_kernel",
+        "rope_kernel",
+        *["linear_epilogue"] * (steps == "epilogue"),
+    ):
         assert f"call_{kernel}" in code
 
     original = fxs.Surgery(s.original).module()
@@ -45,7 +86,7 @@ def test_a_package_launches_our_kernels(lossy, tmp_path):
         with torch.no_grad():
             expected, eager = original(ids), s.module()(ids)
         error, own = relative_error(package(ids), expected), relative_error(eager, expected)
-        print(f"length {length}: the package errs by {error:.1e}, the program by {own:.1e}")
+        say(f"length {length}: the package errs by {error:.1e}, the program by {own:.1e}")
         assert error <= 2 * own + 2**-7
     assert nodes.describe(nodes.value_of(s.program.user_inputs[0])).startswith("i64[2, s")
 
