@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fxsurgery import demo, ops, passes
+from fxsurgery import demo, epilogue, ops, passes
 from fxsurgery.errors import (
     CaptureError,
     ExportError,
@@ -83,6 +83,7 @@ __all__ = [
     "demo",
     "diff",
     "draw",
+    "epilogue",
     "first_nonfinite",
     "make_pass",
     "ops",
