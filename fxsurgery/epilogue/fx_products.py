@@ -87,8 +87,8 @@ def halves(graph: GraphReader, node: Node) -> dict[Node, int]:
             if len(value_of(user)) == 2:
                 parts = {part: part.args[1] for part in user.users}
         elif call.name == "slice" and along_columns and call.args["step"] == 1:
-            if call.args["start"] in (0, width // 2):
-                parts = {user: int(call.args["start"] > 0)}
+            start = call.args["start"]
+            parts = {user: int(start > 0)} if start in (0, width // 2) else {}
         if not parts or not all(
             is_tensor(part) and known(value_of(part).shape[-1] == width // 2) for part in parts
         ):

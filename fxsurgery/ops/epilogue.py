@@ -192,10 +192,12 @@ def _launcher(
 def _cutedsl_is_faster(
     x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
 ) -> bool:
-    """As measured on an H200: CuTeDSL has one large tile, which small products cannot fill."""
+    """As measured on an H200. CuTeDSL has only large tiles, and is slow on wider values."""
+    tiles = [each for each, kind in zip(inputs, epilogue.kinds, strict=True) if kind == "tile"]
     return (
         x.is_cuda
         and math.prod(x.shape[:-1]) * weight.shape[0] >= _LEAST_CUTEDSL_ELEMENTS
+        and all(each.dtype.itemsize == 2 for each in (*tiles, *epilogue.outputs))
         and weight.stride(1) == 1
         and _cutedsl_unfit(x, weight, inputs, epilogue) is None
     )

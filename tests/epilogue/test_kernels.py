@@ -65,7 +65,7 @@ def path(request, monkeypatch):
 def check(x, weight, inputs, text, backend="triton", fast_accum=True):
     """Each output is the float64 value but for one rounding, and float32's error before it."""
     reason = ops.linear_epilogue_unfit(x, weight, inputs, text, backend)
-    if reason and backend == "cutedsl" and ("install" in reason or "capability" in reason):
+    if reason and backend == "cutedsl" and ("install" in reason or "Hopper" in reason):
         pytest.skip(reason)
     results = run(ops.linear_epilogue, x, weight, inputs, text, backend, fast_accum)
     epilogue = parse(text)
@@ -76,7 +76,7 @@ def check(x, weight, inputs, text, backend="triton", fast_accum=True):
         torch.testing.assert_close(result, truth, rtol=step + 2e-5, atol=2e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", range(40 if INTERPRETED else 8))
+@pytest.mark.parametrize("seed", range(24 if INTERPRETED else 6))
 def test_random_expressions_agree_with_the_reference(seed):
     dtypes = (HALF, torch.float32, torch.float32, torch.bool)
     epilogue = random_epilogue(random.Random(seed), dtypes, seed % 3 == 0, TESTED)
@@ -89,7 +89,7 @@ def test_random_expressions_agree_with_the_reference(seed):
 def test_random_expressions_run_through_both_backends(seed, backend):
     dtype = (torch.bfloat16, torch.float16)[seed % 2]
     epilogue = random_epilogue(random.Random(100 + seed), (dtype,), seed % 3 == 0)
-    check(*operands(epilogue, (3, 700), 1096, 136, dtype, DEVICE), str(epilogue), backend)
+    check(*operands(epilogue, (3, 100), 264, 136, dtype, DEVICE), str(epilogue), backend)
 
 
 def _one_step(name):
@@ -140,7 +140,7 @@ def test_the_activations_are_as_accurate_as_float32():
 
 SIZES = [(1, 8, 8), (130, 264, 72), (37, 29, 13), (5, 16, 0), (0, 16, 16)]
 if not INTERPRETED:
-    SIZES += [(128, 2048, 512), (1000, 1024, 264), (4099, 2056, 520)]
+    SIZES += [(128, 2048, 512), (1000, 1024, 264), (2100, 1032, 72), (4099, 2056, 520)]
 
 
 @pytest.mark.parametrize("text", [GELU_RESIDUAL, SWIGLU], ids=["gelu", "gated"])

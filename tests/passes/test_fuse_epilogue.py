@@ -244,3 +244,11 @@ def test_a_node_gives_its_source():
     assert "def epilogue(accum" in generate(node, "cutedsl").source
     with pytest.raises(fxs.SurgeryError, match="no call of linear_epilogue"):
         generate(node.args[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["GPT2", "Llama"])
+def test_the_kernels_pass_verification(family):
+    s = family_surgery(family, BF16)
+    s.apply(fuse_epilogue)
+    assert (report := s.verify(device="cuda")).ok, report
