@@ -242,13 +242,13 @@ def _attempt(work: Callable[[Any], Any]) -> tuple[Exit, str, dict[str, Any]]:
         return code, text, {"error": {"type": type(error).__name__, "message": str(error)}}
 
     try:
-        from fxsurgery import SurgeryError, VerificationError, commands
+        from fxsurgery import SurgeryError, SurgeryWarning, commands
 
+        warnings.simplefilter("always", SurgeryWarning)  # They are part of the result.
         try:
             outcome = work(commands)
         except SurgeryError as error:
-            code = Exit.FAILED if isinstance(error, VerificationError) else Exit.BAD_INPUT
-            return failure(code, error, f"error: {error}")
+            return failure(Exit.BAD_INPUT, error, f"error: {error}")
     except Exception as error:  # Python's own exit code for this, 1, means "failed" here.
         traceback.print_exc()
         return failure(Exit.CRASHED, error, "error: an internal error; its traceback is above.")

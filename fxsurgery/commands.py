@@ -18,6 +18,7 @@ import torch
 from fxsurgery import doctor as checks
 from fxsurgery import passes
 from fxsurgery.errors import SurgeryError, SurgeryWarning, first_line
+from fxsurgery.export.files import format_of
 from fxsurgery.export.recipe import Recipe
 from fxsurgery.export.recipe_replay import check_handed_in
 from fxsurgery.ir import nodes
@@ -133,7 +134,7 @@ def draw(job: Job, output: Path, within: str | None, expand: Sequence[str] | Non
 
 def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None) -> Outcome:
     _check_target(output, job, trial)
-    if output.suffix == ".py":
+    if format_of(output, saving["backend"]) == "source":
         _check_target(output.with_suffix(".safetensors"), job, trial)
     if trial:
         _require_steps(job)

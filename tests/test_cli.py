@@ -106,17 +106,20 @@ def test_inspect():
     assert (found["matches"]["quantize_fp8"], found["matches"]["fuse_rope"]) == (3, 0)
 
 
-def test_draw():
+def test_draw_and_report():
+    pytest.importorskip("graphviz")
+    assert ".svg, .png or .dot" in run("draw silu.pt2 -o g.pdf", code=2).stderr
+    run("verify silu.pt2 --rules rules.py -p wrong --report r.html", code=1)
+    assert "not the same function" in Path("r.html").read_text(encoding="utf-8")
     assert data("draw llama.pt2 -o g.svg -p fuse_rope --expand *")["output"] == "g.svg"
     assert "rope" in Path("g.svg").read_text(encoding="utf-8")
 
 
 def test_verify_tells_a_right_rule_from_a_wrong_one():
     assert "OK: 1 passed" in run("verify silu.pt2 --rules rules.py -p right").stdout
-    failed = data("verify silu.pt2 --rules rules.py -p cleanup -p wrong --report r.html", code=1)
+    failed = data("verify silu.pt2 --rules rules.py -p cleanup -p wrong", code=1)
     (verdict,) = failed["verification"]["verdicts"]
     assert (verdict["step"], verdict["rule"], verdict["status"]) == (1, "wrong", "failed")
-    assert "not the same function" in Path("r.html").read_text(encoding="utf-8")
 
 
 def test_apply_takes_a_function_as_a_pass_and_options_for_the_file():
@@ -133,6 +136,7 @@ def test_apply_leaves_the_old_file_when_verification_fails():
     assert Path("out.pt2").read_text() == "old"
 
 
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("steps", ["-r rope.json", "-p fuse_rope"])
 def test_a_pass_that_finds_nothing_warns_and_fails_only_when_strict(steps):
     assert "warning: " in run(f"verify silu.pt2 {steps}").stderr
@@ -163,13 +167,12 @@ def test_verify_takes_inputs_from_a_file_and_strict_fails_an_unchecked_site():
         ("inspect none.pt2 -r rules.py", "rules.py: This is not valid JSON"),
         ("inspect none.pt2 -p fuse_rop", "Did you mean 'fuse_rope'"),
         ("inspect none.pt2 --rules none.py", "--rules none.py could not be run"),
-        ("draw silu.pt2 -o g.pdf", ".svg, .png or .dot"),
         ("apply silu.pt2 -o silu.pt2 -p cleanup", "is an input"),
         ("apply silu.pt2 -o rules.py --rules rules.py", "is an input"),
         ("apply silu.pt2 -o x.py --verify --inputs x.safetensors", "is an input"),
         ("apply silu.pt2 -o out.pt2 --backend xnnpack", "no backend 'xnnpack'"),
         ("apply none.pt2 -o none/out.pt2", "there is no folder none"),
-        ("apply silu.pt2 -o out.onnx", ".pt2"),
+        ("apply none.pt2 -o out.onnx", "Cannot tell the format"),
         ("verify silu.pt2", "no steps to verify"),
         ("verify silu.pt2 -p cleanup --device gpu", "not a device"),
         ("verify silu.pt2 -p cleanup --inputs rules.py", "Cannot read inputs from rules.py"),
@@ -208,7 +211,7 @@ def test_help_imports_no_torch():
 
 def test_doctor_tries_each_backend():
     pytest.importorskip("executorch")
-    checks = data("doctor --require executorch --require xnnpack --require graphviz")["checks"]
+    checks = data("doctor --require executorch --require xnnpack")["checks"]
     assert torch.__version__ in checks["torch"]["detail"]
     assert checks["gpu"]["works"] == checks["triton"]["works"] == torch.cuda.is_available()
     assert all(check["works"] or check["remedy"] for check in checks.values())

@@ -62,7 +62,7 @@ def decode(value: Any, program: Program, given: Mapping[str, Any]) -> Any:
     if not isinstance(value, dict):
         return value
     tag = tag_of(value)
-    payload = value if tag is None else value[tag]
+    payload: Any = value if tag is None else value[tag]
     if tag in (None, "$dict"):
         return {key: decode(item, program, given) for key, item in payload.items()}
     if tag == "$tuple":
