@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ class Flow:
                 self._stands_for[node] = self._inputs(node)
             elif node in self.weights or _nested(node) is not None:
                 continue
-            elif not self._noise and nodes.op_name(node) == "getitem":
+            elif not self._noise and node.target is operator.getitem:
                 self._stands_for[node] = [Source(node, s.producer) for s in self._inputs(node)[:1]]
             elif not self._noise and (same := _unchanged_input(node)) is not None:
                 self._stands_for[node] = self._resolved(same)
@@ -116,7 +117,7 @@ def _nested(node: Node) -> GraphModule | None:
 def _unchanged_input(node: Node) -> Node | None:
     if node.op != "call_function":
         return None
-    name = family(nodes.operator_of(node))
+    name = family(node.target)
     if name in ("detach", "detach_"):
         return node.all_input_nodes[0]
     return identity_input(node) if name in _MAY_DO_NOTHING else None
@@ -128,7 +129,7 @@ def _checks(graph: fx.Graph) -> set[Node]:
     for node in reversed(graph.nodes):
         if node.op != "call_function":
             continue
-        asserts = nodes.op_name(node).startswith(("_assert", "sym_constrain_range"))
+        asserts = nodes.operator_name(node.target).startswith(("_assert", "sym_constrain_range"))
         if asserts or (node.users and all(user in found for user in node.users) and _scalar(node)):
             found.add(node)
     return found

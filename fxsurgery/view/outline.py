@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.program import Program
 from fxsurgery.view.flow import Flow
-from fxsurgery.view.kinds import kind_of
+from fxsurgery.view.kinds import KINDS, kind_of
 from fxsurgery.view.repeats import Repeat, find_repeats
 
 _MOST_CHILDREN = 64  # A group with more is cut into parts.
@@ -40,6 +40,15 @@ class Group:
     @cached_property
     def nodes(self) -> list[Node]:
         return [node for child in self.children for node in members(child)]
+
+    @cached_property
+    def kinds(self) -> dict[str, int]:
+        """How many operators of each kind it holds, in the legend's order."""
+        example = {node.target: node for node in self.nodes}
+        counts = Counter[str]()
+        for target, count in Counter(node.target for node in self.nodes).items():
+            counts[kind_of(example[target])] += count
+        return {kind: counts[kind] for kind in KINDS if kind in counts}
 
 
 Item = Group | Node
@@ -289,11 +298,13 @@ def _weights(program: Program, graph_module: GraphModule) -> dict[Node, str]:
 
 
 def _literals(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, Node):
+        return None
+    if isinstance(value, (list, tuple)):
         return tuple(map(_literals, value))
     if isinstance(value, dict):
         return tuple((key, _literals(item)) for key, item in value.items())
-    return None if isinstance(value, Node) else repr(value)
+    return repr(value)
 
 
 def _port_name(value: Node) -> str:

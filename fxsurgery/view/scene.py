@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxsurgery.ir import nodes
 from fxsurgery.rewrite.match import counted
-from fxsurgery.view.kinds import KINDS, kind_of
+from fxsurgery.view.kinds import kind_of
 from fxsurgery.view.outline import Group, Item, Outline, members, numbered
 
 _FIRST_BOXES = 16
@@ -156,13 +156,11 @@ class Scene:
 
 def _closed(stack: Sequence[Group]) -> Box:
     first = stack[0]
-    counts = Counter(kind_of(node) for node in first.nodes)
-    kinds = {kind: counts[kind] for kind in KINDS if kind in counts}
     line = " · ".join(filter(None, [first.detail, counted(len(first.nodes), "op", "ops")]))
     if len(stack) == 1:
-        return Box(first.key, "group", first.title, [line], kinds, stack)
+        return Box(first.key, "group", first.title, [line], first.kinds, stack)
     title = f"{first.title}–{numbered(stack[-1].title)[1]}"
-    return Box(first.key, "stack", title, [line], kinds, stack)
+    return Box(first.key, "stack", title, [line], first.kinds, stack)
 
 
 def _scalars(node: Node) -> str:
