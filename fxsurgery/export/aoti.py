@@ -41,7 +41,8 @@ def write(program: Program, path: Path) -> None:
     module: Any = isolated(with_plain_outputs(program)).module(check_guards=False)
     expose_kernels(module, shims.fake_mode_of(module.graph))
     with torch.no_grad():
-        package_aoti(str(path), aot_compile(module, args, kwargs, options=dict(_OPTIONS)))
+        compiled: Any = aot_compile(module, args, kwargs, options=dict(_OPTIONS))
+    package_aoti(str(path), compiled)
 
 
 def expose_kernels(module: GraphModule, mode: shims.FakeTensorMode) -> None:

@@ -13,6 +13,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 
+def dense(x: torch.Tensor) -> torch.Tensor:
+    return x if x.is_contiguous(memory_format=torch.channels_last) else x.contiguous()
+
+
 def load_pte(path: str, written_inputs: int) -> Callable[..., Any]:
     from executorch.runtime import Runtime
 
@@ -20,8 +24,7 @@ def load_pte(path: str, written_inputs: int) -> Callable[..., Any]:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         flat = pytree.tree_leaves((args, kwargs))
-        dense = pytree.tree_map_only(torch.Tensor, torch.Tensor.contiguous, flat)
-        return method.execute(dense)[written_inputs:]
+        return method.execute(pytree.tree_map_only(torch.Tensor, dense, flat))[written_inputs:]
 
     return run
 
@@ -31,7 +34,8 @@ def load(task: dict[str, Any]) -> Callable[..., Any]:
     if kind == "pte":
         return load_pte(path, task["written_inputs"])
     if task["alone"]:
-        sys.modules.update(dict.fromkeys(["fxsurgery", "transformers"]))  # None bars the import.
+        barred: dict[str, Any] = {"fxsurgery": None, "transformers": None}
+        sys.modules.update(barred)
     if kind == "aoti":
         # torch 2.11's loader uses this module without importing it.
         importlib.import_module("torch._inductor.codecache")

@@ -44,6 +44,7 @@ def write(program: Program, path: Path, *, xnnpack: bool) -> None:
 
     require_no_fp8(program, "The edge dialect")
     _require_bounded_sizes(program)
+    _require_known_layouts(program)
     require_plain_weights(program, "A .pte")
     if program.device.type != "cpu":
         raise ExportError(
@@ -103,19 +104,35 @@ def _require_bounded_sizes(program: Program) -> None:
                 )
 
 
+def _require_known_layouts(program: Program) -> None:
+    """The runtime's kernels take two orders of axes, and a result inherits its operand's."""
+    for node in filter(nodes.is_tensor, graphs.placeholders(program.graph)):
+        value = nodes.value_of(node)
+        sizes, strides = (list(map(shims.example_size, x)) for x in (value.shape, value.stride()))
+        axes = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
+        order = sorted(axes, key=lambda axis: -strides[axis])
+        channels_last = value.dim() == 4 and order == [a for a in (0, 2, 3, 1) if a in axes]
+        if node.users and order != axes and not channels_last:
+            raise ExportError(
+                "ExecuTorch takes contiguous or channels-last tensors, but "
+                f"{program.input_specs[node.name].target or node.name} has strides {strides}. "
+                "Make it contiguous, and capture the model again."
+            )
+
+
 def _require_out_variants(graph_module: torch.fx.GraphModule) -> None:
-    missing = {}
+    missing = set()
     for _, nested in graphs.nested_graphs(graph_module):
         for node in nested.graph.nodes:
             if nodes.is_edge_op(node.target):
                 try:
                     node.target.to_out_variant()
                 except RuntimeError:
-                    missing[nodes.operator_of(node)._schema.name] = None
+                    missing.add(nodes.operator_of(node)._schema.name)
     if missing:
         raise ExportError(
             f"ExecuTorch needs an out variant of each operator, and there is none of "
-            f"{', '.join(missing)}. Import the library that registers one. {_WAY_OUT}"
+            f"{', '.join(sorted(missing))}. Import the library that registers one. {_WAY_OUT}"
         )
 
 

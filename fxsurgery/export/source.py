@@ -123,7 +123,7 @@ def _about(program: Program) -> list[str]:
     lines = [comment(program.name)]
     for symbol, limits in program.range_constraints.items():
         lines.append(comment(f"Valid for {limits.lower} <= {symbol} <= {limits.upper}"))
-    return lines
+    return lines + [comment(f"Valid while {guard}") for guard in program.guards]
 
 
 def _imports(program: Program, printer: Printer) -> list[str]:

@@ -65,6 +65,15 @@ def test_delegation_keeps_the_tanh_form_of_gelu(tmp_path):
     assert_same(method(path).execute([x]), F.gelu(x, approximate="tanh"))
 
 
+def test_a_channels_last_example_is_checked_in_its_own_layout(tmp_path):
+    from fxsurgery.export.fresh_process import load_pte
+
+    conv = torch.nn.Conv2d(3, 2, 2).eval()
+    x = torch.randn(1, 3, 4, 4).to(memory_format=torch.channels_last)
+    path = fxs.Surgery(conv, (x,)).save(tmp_path / "m.pte")
+    assert_same(load_pte(str(path), 0)(x), conv(x))
+
+
 def unbounded():
     return fxs.Surgery(lambda x: x + 1, (torch.ones(4),), dynamic_shapes=({0: Dim("n")},))
 
@@ -75,6 +84,7 @@ def unbounded():
         (lambda: case_surgery("swiglu_fp8_divide"), r"no FP8, but \w+ is f8_e4m3fn"),
         (support.with_a_foreign_op, "out variant.* export_tests::twice"),
         (lambda: fxs.Surgery(lambda x: x.lgamma(), (torch.ones(2),)), "no kernel for aten::lgamma"),
+        (lambda: fxs.Surgery(lambda x: x + 1, (torch.ones(2, 3).t(),)), r"x has strides \[1, 3\]"),
         (unbounded, "axis 0 of x has no greatest size"),
     ],
 )
