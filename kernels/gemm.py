@@ -8,7 +8,7 @@ Each matrix is a TMA descriptor or a pointer, as the launcher sees fit. In the g
 the weight is the same rows of both its halves, so one product gives both accumulators.
 """
 
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 
 import triton
 import triton.language as tl

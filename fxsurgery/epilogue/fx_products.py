@@ -41,7 +41,7 @@ def read_product(graph: GraphReader, node: Node) -> Product | None:
         terms = args["self"], args["alpha"], args["beta"]
         product = Product(node, args["mat1"], args["mat2"], True, *terms)
     elif call.name in ("mm", "matmul"):
-        product = Product(node, args["self"], args.get("mat2", args.get("other")), True)
+        product = Product(node, args["self"], args.get("mat2") or args["other"], True)
     elif call.name == "bmm" and (made := graph.call(graph.source(args["mat2"]))).name == "expand":
         product = Product(node, args["self"], made.args["self"], True)  # lowered, x strided
         if shape_of(value_of(product.weight)) != shape_of(value_of(args["mat2"]))[1:]:

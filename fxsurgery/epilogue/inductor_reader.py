@@ -40,7 +40,7 @@ def read_inductor(
     with V.set_graph_handler(graph):
         if graph.try_get_buffer(accumulator) is None:
             raise EpilogueError(f"The graph has no buffer {accumulator!r} to be the accumulator.")
-        body = _Body(graph, accumulator, removed)
+        body: Any = _Body(graph, accumulator, removed)
         for buffer in buffers:
             if not isinstance(buffer, ir.ComputedBuffer):
                 raise EpilogueError(f"An epilogue is made of ComputedBuffers, not {type(buffer)}.")

@@ -30,7 +30,6 @@ from fxsurgery.ops.preconditions import (
 BACKENDS = ("auto", "triton", "cutedsl")
 _FP8 = torch.float8_e4m3fn
 _MOST_ELEMENTS_ALONG_AN_AXIS = 2**31 - 2**16  # The kernels count rows and columns in int32.
-_LEAST_CUTEDSL_ELEMENTS = 2**22
 _MOST_REMEMBERED_CALLS = 4096
 _LAUNCHERS: dict[tuple[Any, ...], Callable[..., None]] = {}
 
@@ -192,12 +191,14 @@ def _launcher(
 def _cutedsl_is_faster(
     x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
 ) -> bool:
-    """As measured on an H200. CuTeDSL has only large tiles, and is slow on wider values."""
-    tiles = [each for each, kind in zip(inputs, epilogue.kinds, strict=True) if kind == "tile"]
+    """As measured on an H200: CuTeDSL hides its epilogue, and Triton has more sizes of tile."""
+    rows, terms = math.prod(x.shape[:-1]), x.shape[-1]
+    dtypes = [output.dtype for output in epilogue.outputs]
+    dtypes += [t.dtype for t, kind in zip(inputs, epilogue.kinds, strict=True) if kind == "tile"]
     return (
         x.is_cuda
-        and math.prod(x.shape[:-1]) * weight.shape[0] >= _LEAST_CUTEDSL_ELEMENTS
-        and all(each.dtype.itemsize == 2 for each in (*tiles, *epilogue.outputs))
+        and (rows >= 1024 and rows * weight.shape[0] >= 2**21 and terms <= 4096)
+        and all(dtype.itemsize == 2 for dtype in dtypes)
         and weight.stride(1) == 1
         and _cutedsl_unfit(x, weight, inputs, epilogue) is None
     )

@@ -11,7 +11,7 @@ from torch.fx import Node
 from fxsurgery import ops
 from fxsurgery.epilogue import EpilogueError
 from fxsurgery.epilogue.fx_products import PRODUCTS, Product, halves, read_product
-from fxsurgery.epilogue.fx_reader import NOT_POINTWISE, Capture, Fusion, Seed, Size, read_fx
+from fxsurgery.epilogue.fx_reader import NOT_POINTWISE, Fusion, Seed, Size, read_fx
 from fxsurgery.errors import RuleError
 from fxsurgery.ir.nodes import type_of
 from fxsurgery.ops.epilogue import BACKENDS
@@ -23,7 +23,7 @@ from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, re
 def fused(
     x: Tensor,
     weights: Sequence[tuple[Tensor, bool]],
-    captures: Sequence[Capture],
+    captures: Sequence[tuple[Tensor, str, int | None, Sequence[Size] | None]],
     epilogue: str,
     outputs: Sequence[Sequence[Size]],
     backend: str,
@@ -34,7 +34,7 @@ def fused(
     weight = matrices[0]
     if len(matrices) == 2:
         weight = precomputed(torch.cat(matrices), "gated_weight")
-    elif may_store and backend != "triton" and weight.stride(1) != 1:
+    elif may_store and backend != "triton" and weight.itemsize == 2 and weight.stride(1) != 1:
         weight = precomputed(weight, "transposed_weight")  # GPT-2's, for CuTeDSL
 
     def sized(sizes: Sequence[Size]) -> list[int]:
@@ -42,7 +42,6 @@ def fused(
 
     inputs = []
     for tensor, kind, half, sizes in captures:
-        assert isinstance(tensor, Tensor)
         if kind in ("scalar", "row") and tensor.dim() > 1:
             tensor = tensor.reshape(-1)
         if half is not None:

@@ -1,4 +1,5 @@
 import functools
+import random
 
 import pytest
 import torch
@@ -96,6 +97,18 @@ def test_views_lie_inside_the_region():
     assert not {"relu", "add", "mul"} & set(calls(s))
 
 
+def test_a_flattened_product_with_dynamic_sizes():
+    def model(x, weight, bias, residual):
+        flat = torch.addmm(bias, x.view(-1, 16), weight)
+        return flat.view(*x.shape[:2], 8).relu() + residual, flat
+
+    free = {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens")}
+    inputs = normal((2, 5, 16), (16, 8), (8,), (2, 5, 8))
+    s = rewritten(model, inputs, fuse_epilogue, 1, (free, None, None, free), **CLOSE)
+    others = normal((3, 7, 16), (16, 8), (8,), (3, 7, 8))
+    assert_same(s.module()(*others), model(*others), **CLOSE)
+
+
 def test_mm_and_addmm_with_their_factors():
     def model(a, b, c):
         return torch.addmm(c, a, b, beta=0.5, alpha=2).relu(), (a @ b).tanh(), a.mm(b) * 2
@@ -152,6 +165,29 @@ def test_a_region_beyond_the_limits_is_cut_short():
     assert count(s, "tanh") == 6
     s = fused(lambda y: [y + index for index in range(6)])
     assert len(parse(texts(s)[0]).outputs) == 4 and count(s, "add") == 3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_graphs_keep_their_results(seed):
+    shapes = [(2, 4, 8), (8, 8), (4, 2, 8), (2, 4, 2, 4), (64,)]
+    unary = [torch.tanh, torch.relu, torch.clone, lambda y: y * 2, lambda y: y.flip(-1)]
+    unary += [lambda y: y - y.mean(-1, keepdim=True), lambda y: y.view(8, 8).t().contiguous()]
+
+    def model(x, first, second, other):
+        rng = random.Random(seed)
+        values = [F.linear(x, first), F.linear(x, second), other]
+        for _ in range(10):
+            y = rng.choice(values[-4:]).reshape(shape := rng.choice(shapes))
+            part = tuple(slice(rng.choice((1, None))) for _ in shape)
+            operand = rng.choice([rng.choice(values).reshape(shape), other.view(shape)[part]])
+            values.append(rng.choice(unary)(y) if rng.random() < 0.4 else y * operand.sin())
+        return [values[-1] + 1, *(y.cumsum(0) for y in rng.sample(values, 2))]
+
+    inputs = normal((2, 4, 8), (8, 8), (8, 8), (64,))
+    s = fxs.Surgery(model, inputs)
+    step = s.apply(fuse_epilogue)
+    assert all(refusal.error is None for refusal in step.refusals), step
+    assert_same(s.module()(*inputs), model(*inputs), rtol=1e-3, atol=1e-3)
 
 
 def test_where_two_regions_meet_both_products_fuse():
