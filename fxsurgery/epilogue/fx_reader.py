@@ -120,7 +120,8 @@ class _Region:
         pending = sorted(seen)
         while pending:
             node = heapq.heappop(pending)
-            if is_idle(node) or node.op == "output" or node in taken:
+            # Dead code stays outside. Inside, it would keep the old product alive.
+            if node in taken or all(map(is_idle, node.users)):
                 continue
             try:
                 if node in left_out:
