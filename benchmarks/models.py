@@ -136,13 +136,14 @@ def kernel_times(call: Callable[[], Tensor]) -> None:
         call()
         torch.cuda.synchronize()
     events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
+    events = [event for event in events if event.device_time_total >= 50]
     rows = [
         {
             "kernel": event.key[:60],
             "calls": event.count,
             "ms": f"{event.device_time_total / 1000:.2f}",
         }
-        for event in events[:10]
+        for event in events
     ]
     print_table("Its kernels", rows)
 
@@ -150,12 +151,14 @@ def kernel_times(call: Callable[[], Tensor]) -> None:
 def prefill() -> None:
     model, ids = llama_1b(), tokens(4, 2048)
     s = fxs.Surgery(model, (ids,))
+    lossy = fxs.Surgery(s.original)
     calls = {
         "eager": hidden_state(model, ids),
         "torch.compile": compiled(model, ids),
         "restructured by hand, compiled": restructured(model, ids),
         "optimize()": optimized(s, ids),
-        "optimize(lossy=True)": optimized(fxs.Surgery(s.original), ids, lossy=True),
+        "optimize(lossy=True)": optimized(lossy, ids, lossy=True),
+        "the same as a CUDA graph": hidden_state(lossy.module(cuda_graph=True), ids),
     }
     compare("Llama-1B, 4 x 2048 tokens", calls, against="torch.compile")
     kernel_times(calls["optimize()"])

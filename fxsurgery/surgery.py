@@ -317,6 +317,10 @@ class Surgery(History):
 
 
 def _several(places: Any) -> list[Any]:
+    if not isinstance(places, Match | Node | Iterable):
+        raise SurgeryError(
+            f"{places!r:.50} names no place. Pass a match (found[0]), a node or its name."
+        )
     return [places] if isinstance(places, Match | Node | str) else list(places)
 
 

@@ -139,3 +139,12 @@ def test_a_failed_save_leaves_the_old_file_whole(s, tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
     with pytest.raises(fxs.ExportError, match="folder that exists"):
         s.save(tmp_path / "missing" / "m.pt2")
+
+
+def test_every_pass_does_the_same_on_a_dynamic_model_and_on_its_file(tmp_path):
+    model = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    s = fxs.Surgery(model, torch.randn(2, 5, 16), dynamic_shapes=({0: torch.export.Dim("b")},))
+    loaded = fxs.Surgery(s.save(tmp_path / "m.pt2"))
+    counts = [{n: len(each.find(p)) for n, p in passes.BUILTIN.items()} for each in (s, loaded)]
+    assert counts[0] == counts[1]
+    assert (counts[0]["decompose_sdpa"], counts[0]["quantize_fp8"]) == (1, 4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -34,18 +35,21 @@ class CudaGraphModule(ProgramModule):
         replay.check_recordable(program)
         super().__init__(program)
         self._recordings: OrderedDict[Any, _Recording] = OrderedDict()
+        self._given = [index for index, slot in enumerate(self._slots) if slot is None]
+        self._held = [index for index, slot in enumerate(self._slots) if slot is not None]
+        self._recorded_weights: list[Any] = []
 
     def _run(self, inputs: list[Any]) -> Sequence[Any]:
-        given = [index for index, slot in enumerate(self._slots) if slot is None]
-        # A recording holds the weights' addresses, so a weight that was swapped needs a new one.
+        given = self._given
         key = tuple(
-            repr(value)
-            if not isinstance(value, torch.Tensor)
-            else value.data_ptr()
-            if slot
-            else (value.shape, value.device)
-            for value, slot in zip(inputs, self._slots, strict=True)
+            (value.shape, value.device) if isinstance(value, torch.Tensor) else repr(value)
+            for value in map(inputs.__getitem__, given)
         )
+        # A recording holds the weights' addresses, so a weight that was swapped needs a new one.
+        weights = list(map(inputs.__getitem__, self._held))
+        if not all(map(operator.is_, weights, self._recorded_weights)):
+            self._recordings.clear()
+        self._recorded_weights = weights
         if key not in self._recordings:
             self._recordings[key] = self._record(inputs, given)
             if len(self._recordings) > _SHAPES_KEPT:

@@ -49,7 +49,8 @@ class ProgramModule(nn.Module):
             if spec.kind == OutputKind.USER_OUTPUT
         ]
 
-    def _hold(self, placeholder: str, weight: Any) -> tuple[nn.Module, str]:
+    def _hold(self, placeholder: str, weight: Any) -> tuple[dict[str, Any], str]:
+        """Register a weight, and say where to find it again quickly: getattr is slow."""
         spec = self._program.input_specs[placeholder]
         *path, name = str(spec.target).split(".")
         owner: nn.Module = self
@@ -61,14 +62,15 @@ class ProgramModule(nn.Module):
             owner.register_buffer(name, weight, persistent=bool(spec.persistent))
         else:
             setattr(owner, name, weight)
-        return owner, name
+        tables: list[Any] = [owner._parameters, owner._buffers, vars(owner)]
+        return next(table for table in tables if name in table), name
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._calling.flatten(args, kwargs)
         if not torch.compiler.is_compiling():
             self._check(given)
         remaining = iter(given)
-        inputs = [next(remaining) if slot is None else getattr(*slot) for slot in self._slots]
+        inputs = [next(remaining) if slot is None else slot[0][slot[1]] for slot in self._slots]
         results = self._run(inputs)
         if self._writes:
             with torch.no_grad():

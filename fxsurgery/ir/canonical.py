@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ _FAMILIES = {
     "reshape": "view _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze",
     "permute": "transpose t mT numpy_T swapaxes swapdims",
     "expand": "expand_as broadcast_to",
+    "pow": "square",
     "mul": "multiply",
     "div": "divide true_divide",
     "sub": "subtract",
@@ -61,6 +63,8 @@ def family(op: Any) -> str:
     """The name that all spellings of an operator share, such as ``reshape`` for ``view``."""
     op = nodes.unwrap(op)
     name = nodes.operator_name(op)
+    if inspect.isroutine(op) and name != "getitem":
+        return f"python.{name}"  # Arithmetic on sizes is not its namesake on tensors.
     if isinstance(op, OpOverload):
         if torch.Tag.view_copy in op.tags:
             name = name.removesuffix("_copy")
@@ -77,6 +81,8 @@ def canonical(node: Node) -> Call:
     if not isinstance(op, OpOverload):
         return Call(name, args)
     first = next(iter(args.values()), None)
+    if nodes.op_name(node) == "square":
+        return Call("pow", {"self": first, "exponent": 2})
     if name in ("cast", "copy", "reshape", "expand"):
         return Call(name, {"self": first})
     args = {key: value for key, value in args.items() if key not in _SAID_BY_RESULT}
@@ -95,7 +101,19 @@ def canonical(node: Node) -> Call:
         args["start"], args["end"] = _bounds(args, nodes.value_of(first).shape[args["dim"]])
     if args.get("dtype") == nodes.value_of(operand).dtype:
         args["dtype"] = None
-    return Call(name, args)
+    return Call(name, _with_plain_defaults(name, args))
+
+
+def _with_plain_defaults(name: str, args: dict[str, Any]) -> dict[str, Any]:
+    if "pool" in name and args.get("stride") == []:
+        args["stride"] = args["kernel_size"]
+    if name == "batch_norm" and not args["training"]:
+        args["momentum"] = None
+    if name == "pad" and args["mode"] == "constant" and args["value"] is None:
+        args["value"] = 0
+    if name in ("var", "std", "var_mean", "std_mean") and args.get("correction") is None:
+        args["correction"] = int(args.pop("unbiased", True))
+    return args
 
 
 def _permutation(node: Node, args: dict[str, Any], rank: int) -> list[int]:

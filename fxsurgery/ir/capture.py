@@ -225,9 +225,12 @@ def _export_failure(name: str, error: Exception, inputs: Inputs) -> str:
     elif "data-dependent" in text:
         advice = "Python cannot branch on a tensor's values: use torch.cond or torch.where."
     elif "dynamic_shapes" in text or "Constraints violated" in text:
-        advice = "Correct dynamic_shapes as the error above suggests, or use Dim.AUTO."
+        advice = "Correct dynamic_shapes as torch suggests; an example size must be 2 or more."
     elif "Cache" in text:
         advice = "A key-value cache cannot be an output: call the model with use_cache=False."
     else:
         advice = "Check that the model runs on these inputs, or capture a submodule of it."
-    return f"torch.export could not trace {name} ({first_line(error)}). {advice}"
+    details = [line for line in text.splitlines()[1:] if line.startswith("  - ")]
+    return "\n".join(
+        [f"torch.export could not trace {name} ({first_line(error)}). {advice}", *details]
+    )

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -60,6 +60,12 @@ class Program:
     def __repr__(self) -> str:
         return f"<Program {self.name}: {len(self.nodes)} nodes, {self.dialect.name}>"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program:
+        return self  # It never changes.
+
+    def __reduce__(self) -> NoReturn:
+        raise SurgeryError('Pickling would lose the graph\'s metadata. Use s.save("model.pt2").')
+
     @property
     def graph(self) -> fx.Graph:
         return self.graph_module.graph
@@ -92,6 +98,8 @@ class Program:
         nested = [node for node in self.names if node.name == which]
         if len(nested) == 1:
             return nested[0]
+        if which in self.modules:
+            raise SurgeryError(f"{which!r} is a module. Its nodes are s.select(module={which!r}).")
         raise SurgeryError(f"There is no node {which!r}.{suggestion(str(which), self.nodes)}")
 
     @cached_property
@@ -101,6 +109,10 @@ class Program:
 
     def check_module(self, pattern: str) -> None:
         """Refuse a module path or glob that names nothing."""
+        if not isinstance(pattern, str):
+            raise SurgeryError(
+                f"A module is named by its path or a glob, such as 'layers.0', not {pattern!r:.50}."
+            )
         if pattern and not any(nodes.is_within(path, pattern) for path in self.modules):
             hint = suggestion(pattern, self.modules) or " program.modules lists the paths."
             raise SurgeryError(f"No module of {self.name} matches {pattern!r}.{hint}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -114,6 +115,10 @@ def scratch_mode(like: FakeTensorMode | None = None) -> FakeTensorMode:
         for name, value in vars(like.shape_env).items():
             if isinstance(value, dict | list | set | OrderedSet):
                 setattr(env, name, copy.copy(value))
+        # Export reasons with sizes of two or more; a loaded program has forgotten that.
+        for symbol, allowed in env.var_to_range.items():
+            if allowed.is_int and 0 <= allowed.lower < 2 <= allowed.upper and symbol.name[0] == "s":
+                env.var_to_range[symbol] = type(allowed)(2, allowed.upper)
         env.fake_tensor_cache = {}
         env.guards, env.deferred_runtime_asserts = [], {}
         env.pending_fresh_unbacked_symbols = []
@@ -182,6 +187,23 @@ def rebuilt_in(mode: FakeTensorMode, value: Any) -> Any:
         return torch.empty_strided(sizes, strides, dtype=value.dtype, device=value.device)
 
 
+class _IgnoringBackendChoice(torch.overrides.TorchFunctionMode):
+    """Some fake kernels pick a backend by size, which assumes nothing about the traced call."""
+
+    def __init__(self, mode: FakeTensorMode, stays_whole: bool) -> None:
+        super().__init__()
+        self._env = mode.shape_env
+        self._names = r"conv(_transpose)?[123]d|convolution"
+        self._names += r"|batch_norm|scaled_dot_product_attention" if stays_whole else ""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if self._env is None or not re.fullmatch(self._names, name):
+            return func(*args, **(kwargs or {}))
+        with self._env.suppress_guards():
+            return func(*args, **(kwargs or {}))
+
+
 def trace(
     function: Callable[..., Any],
     values: Sequence[Any],
@@ -194,8 +216,9 @@ def trace(
     from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def call(*inputs: Any) -> Any:
-        return function(*inputs)  # make_fx would miscount a bound method's parameters.
+    def call(*inputs: Any) -> Any:  # make_fx would miscount a bound method's parameters.
+        with _IgnoringBackendChoice(mode, stays_whole=not (functionalize or decompositions)):
+            return function(*inputs)
 
     traced = dispatch_functionalize(call, FunctionalTensorMode()) if functionalize else call
     with outside_any_trace(), quietly(), mode, enable_python_dispatcher():

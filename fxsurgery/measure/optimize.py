@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +31,9 @@ class Candidate(NamedTuple):
 def _candidates(lossy: bool) -> Iterator[Candidate]:
     kernels = dict.fromkeys(rule.name for rule in passes.replace_with_triton.rules)
     others = [name for name in kernels if name != "attention"]
-    yield Candidate((passes.fuse_sdpa, passes.simplify_attention))
+    # An unused copy of the attention weights would keep attention from fusing.
+    drop_dead_code = passes.cleanup.with_rules("drop_dead_code")
+    yield Candidate((drop_dead_code, passes.fuse_sdpa, passes.simplify_attention))
     yield Candidate((passes.fuse_rms_norm,))
     yield Candidate((passes.fuse_rope,))
     yield Candidate((passes.replace_with_triton(only=others),))
@@ -109,14 +111,14 @@ def optimize(
     if cuda_graph:
         replay.check_recordable(original)
     clock = _Clock(original, chosen, inputs, cuda_graph)
-    program, decisions, speedup = original, [], 1.0
+    program, decisions = original, []
     candidates = list(_candidates(lossy))
     with progress("optimize", len(candidates)) as advance:
         for candidate in candidates:
             steps = _steps(program, candidate, make_step)
             if steps:
-                first, before, after = clock.times(program, steps[-1].after)
-                objection = _too_slow(candidate, first, before, after)
+                before, after = clock.times(program, steps[-1].after)
+                objection = _too_slow(candidate, before, after)
                 report = None if objection else verify(program, steps, device=chosen, inputs=inputs)
                 if report is not None and (doubts := (*report.failures, *report.unchecked)):
                     objection = f"it does not verify at {doubts[0].site}: {doubts[0].reason}"
@@ -124,8 +126,16 @@ def optimize(
                 reason = objection or (gain if after.faster_than(before) else "no slower")
                 decisions.append(Decision(steps, not objection, reason, before, after))
                 if not objection:
-                    program, speedup = steps[-1].after, first.median / after.median
+                    program = steps[-1].after
             advance()
+    speedup = 1.0
+    if program is not original:
+        first, last = clock.times(original, program)
+        if last.slower_than(first):  # Losses too small to see one by one may add up.
+            undone: dict[str, Any] = {"kept": False, "reason": "all together were slower"}
+            decisions = [replace(each, **undone) if each.kept else each for each in decisions]
+        else:
+            speedup = first.median / last.median
     where = running.device_name(chosen) + (", replayed as a CUDA graph" if cuda_graph else "")
     if chosen.type != "cuda":
         where += " (no GPU: references ran in place of the kernels)"
@@ -143,29 +153,27 @@ def _steps(
     return tuple(steps)
 
 
-def _too_slow(candidate: Candidate, first: Timing, before: Timing, after: Timing) -> str:
+def _too_slow(candidate: Candidate, before: Timing, after: Timing) -> str:
     ratio = f"{after.median / before.median:.2f}x the time"
     # Under heavy noise nothing is provably slower, so the medians must agree too.
     if after.slower_than(before) or after.median > _NOISE * before.median:
         return f"{ratio}; the old code stays"
-    if after.slower_than(first):
-        return "with it the model is slower than before optimising"
     if candidate.must_gain and not after.faster_than(before):
         return f"no clear gain ({ratio})"
     return ""
 
 
 class _Clock:
-    """Times a change in turn with the program before it and with the original."""
+    """Times a change in turn with the program before it."""
 
     def __init__(
         self, original: Program, device: torch.device, inputs: Any, replayed: bool
     ) -> None:
-        self._original, self._device, self._replayed = original, device, replayed
+        self._device, self._replayed = device, replayed
         self._inputs = running.input_sets(original, inputs)[0]
 
     def times(self, before: Program, after: Program) -> Sequence[Timing]:
-        programs = list(dict.fromkeys([self._original, before, after]))
+        programs = (before, after)
         placed: dict[int, torch.Tensor] = {}
         with running.measuring_on(self._device):
             given = [timing.arguments(p, self._inputs, self._device, placed) for p in programs]
@@ -177,4 +185,4 @@ class _Clock:
                 measured = timing.time_calls([g.replay for g, _ in recordings], self._device)
             else:
                 measured = timing.time_calls(calls, self._device)
-        return measured[0], measured[-2], measured[-1]
+        return measured

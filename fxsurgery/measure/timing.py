@@ -23,8 +23,9 @@ from fxsurgery.progress import progress
 
 _WARM_UPS = 2
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 31
-_MS_PER_PROGRAM = 500.0
+_MS_PER_PROGRAM = 700.0
 _SMALLEST_CHANGE = 1.02
+_DEVIATIONS = 1.96
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,8 +51,11 @@ class Timing:
         return self.high - self.low
 
     def slower_than(self, other: Timing) -> bool:
-        """By more than 2%, and by more than the spread of the two."""
-        return self.low > other.high and self.median > _SMALLEST_CHANGE * other.median
+        """By more than 2%, and in more pairs of samples than chance explains (Mann-Whitney)."""
+        mine, theirs = len(self.samples), len(other.samples)
+        lead = sum((a > b) - (a < b) for a in self.samples for b in other.samples) / 2
+        deviation = (mine * theirs * (mine + theirs + 1) / 12) ** 0.5
+        return lead > _DEVIATIONS * deviation and self.median > _SMALLEST_CHANGE * other.median
 
     def faster_than(self, other: Timing) -> bool:
         return other.slower_than(self)

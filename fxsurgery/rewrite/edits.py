@@ -23,10 +23,10 @@ from fxsurgery.rewrite.search import program_scopes
 
 def replacing(region: Sequence[Node], function: Callable[..., Any]) -> Proposal:
     """``function`` takes the tensors that enter the region, and returns those that leave it."""
-    ordered = sorted(set(region))
-    for node in ordered:
-        if node.op != "call_function":
-            raise RewriteError(f"{node.name} computes nothing. To change it, use insert_after.")
+    # A selected module comes with its weights, which enter the region like any other tensor.
+    ordered = sorted({node for node in region if node.op == "call_function"})
+    if not ordered:
+        raise RewriteError(f"{region[0].name} computes nothing. To change it, use insert_after.")
     sources = (source for node in ordered for source in node.all_input_nodes)
     inputs = dict.fromkeys(s for s in sources if s not in ordered and nodes.is_tensor(s))
     outputs = tuple(

@@ -21,7 +21,7 @@ from fxsurgery.ir.interpreter import Interpreter
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite.adoption import adopt
 from fxsurgery.rewrite.passes import Pass
-from fxsurgery.rewrite.rules import Accuracy, Rule
+from fxsurgery.rewrite.rules import UNFINISHED, Accuracy, Rule
 from fxsurgery.rewrite.step import Site, Step
 
 _PROGRAM_NAMES = ("exported_program", "edge_program", "program", "ep")
@@ -33,6 +33,8 @@ _UNRELATED = 0.1
 
 def is_foreign(action: Any) -> bool:
     """Whether ``action`` is a callable that is neither one of our passes nor a rule."""
+    if getattr(action, "__name__", "") == UNFINISHED:
+        raise RuleError("This rule has no replacement yet. Use fxs.rule(...) to decorate one.")
     return callable(action) and not isinstance(action, Pass | Rule)
 
 

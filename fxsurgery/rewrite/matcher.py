@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,11 +14,20 @@ from torch.fx import Node
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.canonical import Call, same_literal
 from fxsurgery.rewrite.reader import GraphReader
-from fxsurgery.rewrite.sketch import SOFT, Edge, Position, Sketch, Term, positions, soft_input
+from fxsurgery.rewrite.sketch import (
+    SOFT,
+    Edge,
+    Sketch,
+    Term,
+    positions,
+    soft_input,
+    written_arguments,
+)
 
 # Lowering wraps an operator in reshapes and casts that its sketch, of another rank, may lack.
 _LOWERING_SLACK = 3
 _BINDINGS_TRIED = 64
+_CAPTURE_ADVICE = "to take both, capture it as c: float and test it with where="
 _SWAPPED = {"self": "other", "other": "self"}
 
 
@@ -212,7 +222,7 @@ class SketchMatcher:
     ) -> _State | None:
         if not term.captures:
             return state
-        written: dict[Position, Any] = dict(positions(nodes.arguments(node)))
+        written = written_arguments(node)
         literals = dict(state.literals)
         for (name, index), parameter in term.captures.items():
             value = self.reader.literal(written.get((names.get(name, name), index)))
@@ -311,14 +321,16 @@ class ExactMatcher:
         ):
             return True
         wanted = "a tensor" if isinstance(expected, Node) else repr(expected)
-        return self._missed(f"{name}={wanted}", f"{name}={show(self.graph, found)}")
+        near = isinstance(expected, float) and isinstance(found, float) and expected
+        advice = _CAPTURE_ADVICE if near and math.isclose(expected, found, rel_tol=1e-3) else ""
+        return self._missed(f"{name}={wanted}", f"{name}={show(self.graph, found)}", 0, advice)
 
-    def _missed(self, expected: str, found: str, bonus: float = 0) -> bool:
+    def _missed(self, expected: str, found: str, bonus: float = 0, advice: str = "") -> bool:
         agreed = [node for (_, node), equal in self._equal.items() if equal]
         matched = tuple(dict.fromkeys([*self._path[:-1], *agreed]))
         score = len(matched) + bonus
         if self.miss is None or score > self.miss.score:
-            self.miss = Miss(self._path[-1], expected, found, matched, score)
+            self.miss = Miss(self._path[-1], expected, found, matched, score, advice)
         return False
 
 

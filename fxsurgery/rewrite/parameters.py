@@ -21,6 +21,7 @@ from fxsurgery.ir.shims import pytree
 LITERAL_TRIALS: Mapping[str, Sequence[Any]] = {
     "float": (0.375, 0.625),
     "int": (1, 2, 0, 4, 8),
+    "list": ([1, 1], [2, 2], [1], [2], [1, 1, 1], [2, 2, 2], [0, 1], [1, 0], [8], [4]),
     "bool": (True, False),
     "dtype": (torch.float64, torch.float32, torch.float16),
     "str": ("none", "tanh", "floor", "trunc", "mean", "sum", "nearest", "bilinear", "constant"),
@@ -55,6 +56,11 @@ class Parameter:
 
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
+    if inspect.isbuiltin(function):
+        raise RuleError(
+            f"{name_of(function)} has no named parameters. Write the pattern as a function that "
+            f"calls it, such as lambda x: {name_of(function)}(x)."
+        )
     found = []
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -65,7 +71,7 @@ def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
         if annotation is parameter.empty:
             annotation = type(default)
         text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
-        words = re.findall(r"\w+", text)
+        words = re.findall(r"\w+", re.sub(r"(?i)\b(list|tuple|sequence)\b", "list", text))
         literal = next((word for word in words if word in LITERAL_TRIALS), None)
         optional = default is None or "None" in words or "Optional" in words
         found.append(Parameter(name, None if "Tensor" in words else literal, optional))
@@ -113,7 +119,10 @@ def find_example(
             furthest = (attempt.calls, error)
         suspects = [n for n in example if n in (attempt.suspects or example) and n not in given]
         tensors = [name for name in suspects if choices[name] is kinds]
-        changes = [dict.fromkeys(tensors[1:], kind) for kind in kinds]
+        direct = [name for name in tensors if name in attempt.direct]
+        changes = [dict.fromkeys(direct[1:], kind) for kind in kinds]
+        changes += [dict.fromkeys(direct, kind) for kind in kinds]
+        changes += [dict.fromkeys(tensors[1:], kind) for kind in kinds]
         changes += [dict.fromkeys(tensors, kind) for kind in kinds]
         changes += [{name: choice} for name in suspects for choice in choices[name]]
         for changed in (example | change for change in changes):
@@ -131,6 +140,8 @@ class _Attempt(TorchFunctionMode):
         super().__init__()
         self.calls = 0
         self.suspects: set[str] = set()
+        self.direct: set[str] = set()  # The suspects that the failing call was given as they are.
+        self._parameters: dict[int, str] = {}
         self._origins: dict[int, tuple[torch.Tensor, set[str]]] = {}
         self._literals: set[str] = set()
 
@@ -140,6 +151,7 @@ class _Attempt(TorchFunctionMode):
             for name, value in values.items():
                 if isinstance(value, torch.Tensor):
                     self._origins[id(value)] = (value, {name})
+                    self._parameters[id(value)] = name
                 else:
                     self._literals.add(name)
             try:
@@ -156,6 +168,9 @@ class _Attempt(TorchFunctionMode):
         known = (self._origins[id(leaf)][1] for leaf in leaves if id(leaf) in self._origins)
         origins = set().union(*known)
         self.suspects = origins | self._literals
+        self.direct = {
+            self._parameters[id(leaf)] for leaf in leaves if id(leaf) in self._parameters
+        }
         result = func(*args, **(kwargs or {}))
         self.calls, self.suspects = self.calls + 1, set()
         for leaf in pytree.tree_leaves(result):

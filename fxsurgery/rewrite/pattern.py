@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,6 +57,7 @@ class Pattern:
             for absent in itertools.combinations(optional, count)
         ]
         self._as_written: list[Sketch] = []
+        self._by_rank: list[Sketch] | None = None
         self._lowered: dict[Any, list[Sketch]] = {}
 
     def sketches(self, reader: GraphReader) -> list[Sketch]:
@@ -65,6 +67,23 @@ class Pattern:
                 draw_sketch(self.function, self.parameters, self._example(reader, absent, 2))
                 for absent in self._absences
             ]
+        return [*self._as_written, *self._of_other_ranks(reader), *self._dissolved(reader)]
+
+    def _of_other_ranks(self, reader: GraphReader) -> list[Sketch]:
+        """Functions such as ``interpolate`` choose a 1d, 2d or 3d operator by rank."""
+        names = {family(op) for sketch in self._as_written for op in sketch.operators}
+        if all(reader.calls_of(name) for name in names if re.search("[123]d", name)):
+            return []
+        if self._by_rank is None:
+            examples = (find_example(self.function, self.parameters, rank=rank) for rank in (4, 5))
+            self._by_rank = [
+                draw_sketch(self.function, self.parameters, example)
+                for example in examples
+                if not isinstance(example, Exception)
+            ]
+        return self._by_rank
+
+    def _dissolved(self, reader: GraphReader) -> list[Sketch]:
         dialect = reader.dialect
         used = {op for sketch in self._as_written for op in sketch.operators}
         dissolved = frozenset(
@@ -75,11 +94,11 @@ class Pattern:
             and dialect.decomposition(op)
         )
         if not dissolved:
-            return self._as_written
+            return []
         key = (dialect.name, frozenset(reader.operators))
         if key not in self._lowered:
             self._lowered[key] = list({s.outline: s for s in self._lower(reader)}.values())
-        return [*self._as_written, *self._lowered[key]]
+        return self._lowered[key]
 
     def _lower(self, reader: GraphReader) -> Iterator[Sketch]:
         for absent, (rank, strided) in itertools.product(self._absences, _LOWERINGS):
@@ -212,5 +231,5 @@ class PatternSearch:
             return Miss(
                 outputs[-1], "as many random draws as the pattern's", "another number", (), 0
             )
-        names = [name for name, value in values.items() if isinstance(value, Node)]
+        names = [name for name, value in values.items() for _ in operands([value], {})]
         return Binding(values, outputs, frozenset(names[index] for index in fragment.written))

@@ -10,6 +10,8 @@ from torch.fx import Node
 from fxsurgery.errors import RewriteError
 from fxsurgery.ir import nodes as facts
 
+MATCHES = "nothing stands in the way"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Refusal:
@@ -40,7 +42,8 @@ class Refusal:
     def __repr__(self) -> str:
         place = "" if self.root is None else f" at {self.root.name}"
         inside = f" in {self.module}" if self.module else ""
-        return f"<{self.rule} refused{place}{inside}: {self.reason}>"
+        verb = "" if self.reason.startswith(MATCHES) else " refused"
+        return f"<{self.rule}{verb}{place}{inside}: {self.reason}>"
 
 
 class Refused(RewriteError):

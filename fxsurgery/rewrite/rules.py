@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Accuracy = Literal["exact", "rounding", "lossy"]
 DEFAULT_BUDGET_DB = 20.0
 EVERY_OPERATOR = "*"
+UNFINISHED = "rule_without_a_replacement"
 
 
 @dataclass(frozen=True)
@@ -300,7 +301,7 @@ def rule(
     ``accuracy`` is what verification holds the rule to; a lossy one has ``budget_db`` of SQNR.
     """
     if decorated or bool(_several(pattern)) == bool(_several(root)):
-        raise RuleError("Write @fxs.rule(pattern=function) or @fxs.rule(root=operator), not both.")
+        raise RuleError("Write either @fxs.rule(pattern=function) or @fxs.rule(root=operator).")
     if root is not None and where is not None:
         raise RuleError("where= goes with pattern=. In a rule with a root, call fxs.require.")
     for op in _several(root):
@@ -318,4 +319,5 @@ def rule(
         patterns = tuple(map(Pattern, _several(pattern)))
         return PatternRule(*common, patterns, _several(where), exclusive)
 
+    decorate.__name__ = UNFINISHED
     return decorate

@@ -17,7 +17,7 @@ from fxsurgery.rewrite.match import Found, Match
 from fxsurgery.rewrite.passes import Pass
 from fxsurgery.rewrite.planning import plan, settle
 from fxsurgery.rewrite.reader import GraphReader
-from fxsurgery.rewrite.refusal import Refusal, Refused
+from fxsurgery.rewrite.refusal import MATCHES, Refusal, Refused
 from fxsurgery.rewrite.rules import Rule, Scope
 
 # Every `mul` is a distant miss of a pattern that ends in one: those are listed as a last resort.
@@ -66,7 +66,7 @@ def search(action: Pass, searched: Sequence[Scope], *, within: str | None = None
 
 
 def search_program(action: Pass, program: Program, within: str | None = None) -> Found:
-    program.check_module(within or "")
+    program.check_module("" if within is None else within)
     return search(action, program_scopes(program), within=within)
 
 
@@ -116,7 +116,7 @@ def why_not(action: Pass, searched: Sequence[Scope], at: Node | None) -> Refusal
         return refusals[0]
     match = matches[0] if at is None and matches else covered.get(at)  # type: ignore[arg-type]
     if match is not None:
-        reason = f"nothing stands in the way: it matches, ending at {match.root.name}"
+        reason = f"{MATCHES}: it matches, ending at {match.root.name}"
         return Refusal(match.rule.name, reason, match.nodes[::-1], match.root)
     if at is None:
         return _nothing_to_try(action, searched, None)

@@ -73,6 +73,12 @@ def positions(args: Mapping[str, Any]) -> Iterator[tuple[Position, Any]]:
             yield (name, None), value
 
 
+def written_arguments(node: Node) -> dict[Position, Any]:
+    """Where a literal may be captured: each argument whole, and each item of a list."""
+    args = nodes.arguments(node)
+    return {(name, None): value for name, value in args.items()} | dict(positions(args))
+
+
 def draw_sketch(
     function: Callable[..., Any],
     parameters: Sequence[Parameter],
@@ -185,9 +191,9 @@ def _landing_places(
         return [
             (node, position)
             for node, twin in zip(mine, theirs, strict=True)
-            for position, value in positions(nodes.arguments(node))
+            for position, value in written_arguments(node).items()
             if same_literal(value, first)
-            and same_literal(dict(positions(nodes.arguments(twin))).get(position), second)
+            and same_literal(written_arguments(twin).get(position), second)
         ]
     return []
 

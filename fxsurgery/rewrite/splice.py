@@ -194,11 +194,16 @@ class Splice:
         """Move each producer in front of its first reader."""
         placed: set[Node] = set()
         for node in list(self._graph.nodes):
-            if node not in placed:
-                for late in graphs.ancestors(node.all_input_nodes, stop=placed):
-                    node.prepend(late)
-                    placed.add(late)
-                placed.add(node)
+            # Depth first: where the nodes stand now says nothing about who needs whom.
+            pending = [] if node in placed else [node]
+            while pending:
+                late = next((s for s in pending[-1].all_input_nodes if s not in placed), None)
+                if late is not None:
+                    pending.append(late)
+                    continue
+                placed.add(ready := pending.pop())
+                if ready is not node:
+                    node.prepend(ready)
 
     def _repair_layouts(self) -> None:
         """Carry changed strides downstream, and restore the old ones for whatever needs them."""

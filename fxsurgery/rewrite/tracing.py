@@ -221,9 +221,13 @@ def blamed_on(role: str) -> Iterator[None]:
         own = [
             frame
             for frame in frames
-            if not frame.filename.startswith(_LIBRARY_FOLDERS) and frame.name != "__exit__"
+            if not frame.filename.startswith((*_LIBRARY_FOLDERS, "<string>"))
+            and frame.name != "__exit__"
         ]
         where = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+        if "DataDependent" in type(error).__name__:
+            reason = f"the {role} needs a tensor's values{where}, but sees only shapes and dtypes"
+            raise Refused(reason, error) from error
         raise Refused(f"the {role} raised {first_line(error)}{where}", error) from error
 
 

@@ -9,8 +9,10 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 from torch.fx import Node
 
+from fxsurgery.epilogue.printing import listing
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.program import Program
+from fxsurgery.ops import linear_epilogue
 from fxsurgery.ops.custom_op import custom_op_for
 from fxsurgery.rewrite import Step
 
@@ -36,7 +38,7 @@ def kernel_source(program: Program, selected: Node | None) -> tuple[str, str]:
     """The name and kernel of the selected custom op, or else of the program's first."""
     for node in ([selected] if selected else []) + list(program.names):
         if (op := custom_op_for(nodes.operator_of(node))) is not None:
-            return op.name, op.kernel_source()
+            return op.name, listing(node) if op is linear_epilogue else op.kernel_source()
     return "This program calls no custom op. replace_with_triton and the fusions add them.", ""
 
 

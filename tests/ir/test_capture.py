@@ -101,6 +101,14 @@ def test_moving_the_module_moves_its_graph_and_not_the_model():
         module.half()
 
 
+def test_the_module_can_be_copied():
+    module = fxs.Surgery(small(), (X,)).module()
+    expected, twin = module(X), copy.deepcopy(module)
+    twin.get_submodule("0").bias.data += 10
+    assert_same(module(X), expected)
+    assert (twin(X) > expected).all()
+
+
 def test_tied_weights_stay_tied():
     module = case_surgery("tied_weights").module()
     assert module.head.weight is module.table.weight

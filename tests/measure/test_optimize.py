@@ -17,7 +17,7 @@ def clock(monkeypatch, cost):
     """Let a program's time follow from its operators, so that no test depends on a real clock."""
 
     def times(self, before, after):
-        return [Timing((cost(fxs.Surgery(p)),) * 3) for p in (self._original, before, after)]
+        return [Timing((cost(fxs.Surgery(p)),) * 7) for p in (before, after)]
 
     monkeypatch.setattr(optimize._Clock, "times", times)
 
@@ -56,9 +56,18 @@ def test_what_does_not_verify_is_dropped(s, monkeypatch):
 
     clock(monkeypatch, lambda s: 100)
     monkeypatch.setattr(passes, "fuse_rms_norm", fuse_rope)
-    first = s.optimize().decisions[0]
+    (first,) = [each for each in s.optimize().decisions if "does not verify" in each.reason]
     assert not first.kept
-    assert "does not verify" in first.reason
+    assert first.steps[0] not in s.steps
+
+
+def test_small_losses_that_add_up_are_all_dropped(s, monkeypatch):
+    def cost(s):
+        return 100 + 1.5 * sum(bool(count(s, f"fxsurgery.{op}")) for op in ("rope", "rms_norm"))
+
+    clock(monkeypatch, cost)
+    assert "all together were slower" in str(s.optimize())
+    assert s.steps == ()
 
 
 def test_an_interrupt_changes_nothing(s, monkeypatch):

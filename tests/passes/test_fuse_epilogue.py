@@ -167,7 +167,7 @@ def test_a_region_beyond_the_limits_is_cut_short():
     assert len(parse(texts(s)[0]).outputs) == 4 and count(s, "add") == 3
 
 
-@pytest.mark.parametrize("seed", [*range(11), 96])
+@pytest.mark.parametrize("seed", [*range(11), 68, 96, 98])
 def test_random_graphs_keep_their_results(seed):
     shapes = [(2, 4, 8), (8, 8), (4, 2, 8), (2, 4, 2, 4), (64,)]
     unary = [torch.tanh, torch.relu, torch.clone, lambda y: y * 2, lambda y: y.flip(-1)]

@@ -53,6 +53,11 @@ def test_one_pattern_finds_every_norm_in_any_dtype(dtype):
         (lambda x: x.transpose(-1, -2).sin(), lambda x: x.permute(0, 2, 1).sin()),
         (lambda x: x.flatten(1).sin(), lambda x: x.view(3, 32).sin()),
         (lambda x: x.pow(2), lambda x: x**2.0),
+        (lambda x: x.pow(2), lambda x: x.square()),
+        (lambda x: F.max_pool2d(x, 2), torch.nn.MaxPool2d(2).eval()),
+        (lambda x: F.pad(x, (1, 1, 1, 1)), torch.nn.ZeroPad2d(1).eval()),
+        (lambda x: x.var(-1, unbiased=False), lambda x: x.var(-1, correction=0)),
+        (lambda x: F.interpolate(x, scale_factor=2), lambda x: F.interpolate(x[None], None, 2)),
         (lambda x: x.clamp_min(0.5), lambda x: x.clamp(min=0.5)),
         (lambda x: x * torch.nan, lambda x: x * torch.nan),
         (lambda x: x * 0.5, lambda x: torch.tensor(0.5) * x),
@@ -81,6 +86,7 @@ def test_spellings_of_one_computation_match(pattern, model):
         (lambda a, b: a.sin() * b, lambda x: x.sin() * 2.0, "write b: float"),
         (lambda x: x.chunk(2, -1)[1].sin(), lambda x: x.chunk(2, 2)[0].sin(), "result 1"),
         (lambda x: x.tanh(), lambda x: x.sin(), "has no tanh"),
+        (lambda x: x.var(-1, unbiased=False), lambda x: x.var(-1), "expected correction=0"),
     ],
 )
 def test_look_alikes_are_refused_with_the_reason(pattern, model, reason):
@@ -328,3 +334,57 @@ def test_a_replacement_may_name_its_parameters_differently():
     s = fxs.Surgery(lambda a, b: a - b, (X, X))
     s.apply(fxs.rule(pattern=lambda a, b: a - b)(lambda left, right: -right + left))
     assert_same(s.module()(X, X * 3), -2 * X)
+
+
+def test_batch_norm_folds_into_any_convolution_with_a_dynamic_batch():
+    def conv_bn(x, w, mean, var, g, beta, eps: float, stride: list, pad: tuple[int, int], b=None):
+        return F.batch_norm(F.conv2d(x, w, b, stride, pad), mean, var, g, beta, eps=eps)
+
+    @fxs.rule(pattern=conv_bn)
+    def folded(x, w, mean, var, g, beta, eps, stride, pad, b):
+        gain = g * (var + eps).rsqrt()
+        bias = beta + gain * (-mean if b is None else b - mean)
+        weight = fxs.precomputed(w * gain[:, None, None, None])
+        return F.conv2d(x, weight, fxs.precomputed(bias, "bias"), stride, pad)
+
+    nn = torch.nn
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4)),
+        *(nn.Conv2d(4, 4, 3, stride=(2, 1), bias=False), nn.BatchNorm2d(4)),
+    )
+    model(torch.randn(5, 3, 8, 8))
+    batch = ({0: Dim("batch", max=16)},)
+    s = fxs.Surgery(model.eval(), (torch.randn(2, 3, 8, 8),), dynamic_shapes=batch)
+    step = s.apply(folded)
+    assert (len(step.matches), count(s, "batch_norm")) == (2, 0), step
+    images = torch.randn(16, 3, 8, 8)
+    assert_same(reloaded(s)(images), model(images))
+
+
+def test_a_loaded_program_takes_the_rules_that_it_took_before_saving(tmp_path):
+    rule = fxs.rule(pattern=lambda x: x.sin())(lambda x: x.sin() if x.shape[0] != 1 else x)
+    s = fxs.Surgery(lambda x: x.sin(), (X,), dynamic_shapes=({0: Dim("n", max=9)},))
+    assert len(s.find(rule)) == len(fxs.Surgery(s.save(tmp_path / "m.pt2")).find(rule)) == 1
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda s: fxs.rule(pattern=F.gelu)(lambda x: x), "lambda x: gelu"),
+        (lambda s: s.apply(spell_swiglu, within=torch.nn.GELU), "path or a glob"),
+        (lambda s: s.apply(spell_swiglu, at=0), r"found\[0\]"),
+        (lambda s: s.apply(fxs.rule(pattern=lambda x: -x)), "no replacement yet"),
+    ],
+)
+def test_ordinary_mistakes_get_advice(mistake, message):
+    with pytest.raises(fxs.SurgeryError, match=message):
+        mistake(case_surgery("rmsnorm_two_eps"))
+
+
+def test_a_module_is_replaced_through_its_selection():
+    s = case_surgery("rmsnorm_two_eps")
+    with pytest.raises(fxs.SurgeryError, match=r"s\.select\(module='first'\)"):
+        s.replace("first", torch.sin)
+    s.replace(s.select(module="first"), lambda x, gain: x * gain)
+    x, module = torch.randn(4, 16), s.module()
+    assert_same(module(x)[0], x * module.first.gain)
