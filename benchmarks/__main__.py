@@ -5,7 +5,5 @@ import sys
 
 PARTS = ("operators", "epilogue", "models")
 
-failed = [
-    part for part in PARTS if subprocess.run([sys.executable, "-m", f"benchmarks.{part}"]).returncode
-]
+failed = [part for part in PARTS if subprocess.call([sys.executable, "-m", f"benchmarks.{part}"])]
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

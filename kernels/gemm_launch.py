@@ -72,9 +72,7 @@ def gemm(
                 piece = [tile.rows, tile.piece]
                 tensors[index] = TensorDescriptor.from_tensor(tensors[index], piece)
     else:
-        # The wide tile needs 16-byte loads, which Triton uses for multiples of 16 only.
-        is_large = is_hopper(x.device) and known(x.shape[1] % 16 == 0) and not known(rows < 2048)
-        tile = portable_tile(known(rows <= 64), is_large and weight.stride(1) == 1, x.itemsize)
+        tile = portable_tile(known(rows <= 64), x.itemsize)
 
     steps = [each.stride(0) if each.dim() == 2 else 0 for each in inputs]
     sizes = (*steps, rows, columns, x.shape[1], x.stride(0), *weight.stride())

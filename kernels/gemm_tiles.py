@@ -31,14 +31,11 @@ _BY_WAVES = (
 )
 _TWO_SUMS = Tile(128, 128, 128, 8, 4, 64)  # FP8 without fast_accum keeps a second accumulator.
 _PORTABLE = Tile(128, 128, 64, 4, 3, 64)
-_PORTABLE_WIDE = Tile(128, 256, 128, 8, 3, 64)
 _PORTABLE_SMALL = Tile(64, 64, 128, 4, 3, 64)
 
 
-def portable_tile(is_small: bool, is_large_on_hopper: bool, itemsize: int) -> Tile:
-    if is_small or itemsize != 2:
-        return _PORTABLE_SMALL
-    return _PORTABLE_WIDE if is_large_on_hopper else _PORTABLE
+def portable_tile(is_small: bool, itemsize: int) -> Tile:
+    return _PORTABLE if itemsize == 2 and not is_small else _PORTABLE_SMALL
 
 
 def hopper_tile(

@@ -57,6 +57,8 @@ def save(
     if check:
         checking.require_checkable(program, kind, portable=portable)
     with replacing(path) as scratch:
+        if kind == "source":
+            source.require_replaceable(path)
         written = made_portable(program) if portable and kind != "pte" else program
         try:
             if kind == "pte":

@@ -18,8 +18,9 @@ from fxsurgery.ir import nodes
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
+_OPENING = '"""A model written out by fxsurgery.'
 _MODULE = '''\
-"""A model written out by fxsurgery. ``Model()`` loads the .safetensors file of the same name."""
+{opening} ``Model()`` loads the .safetensors file of the same name."""
 
 {about}
 
@@ -69,6 +70,14 @@ def expect(name, value, wanted):
 '''
 
 
+def require_replaceable(path: Path) -> None:
+    """``model.py`` is also the usual name of the model's own source."""
+    if path.is_file() and not path.read_bytes().startswith(_OPENING.encode()):
+        raise ExportError(
+            f"{path} exists, and fxsurgery did not write it. Choose another name, or delete it."
+        )
+
+
 def write(program: Program, path: Path, weights_path: Path) -> None:
     from safetensors.torch import save_file
 
@@ -106,6 +115,7 @@ def _text(
         own += "_"
     parameters, arguments = _signature(program, printer)
     return _MODULE.format(
+        opening=_OPENING,
         about="\n".join(_about(program)),
         imports="\n".join(_imports(program, printer)),
         tied=_table(tied),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -160,7 +161,8 @@ def source_line(node: Node) -> SourceLine | None:
         SourceLine(file, int(line), text.strip())
         for file, line, text in _FRAME.findall(node.meta.get("stack_trace") or "")
     ]
-    own = [frame for frame in frames if not frame.file.startswith(torch.__path__[0] + "/")]
+    frames = [frame for frame in frames if os.path.dirname(frame.file) != os.path.dirname(__file__)]
+    own = [frame for frame in frames if not frame.file.startswith(torch.__path__[0] + os.sep)]
     return (own or frames)[-1] if frames else None
 
 

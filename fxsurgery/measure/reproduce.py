@@ -18,7 +18,7 @@ from fxsurgery.ir.shims import OpOverload
 from fxsurgery.measure import probes, running
 from fxsurgery.measure.checking import Visitor
 from fxsurgery.measure.compare import HUGE, Distance
-from fxsurgery.measure.float64 import Float64
+from fxsurgery.measure.float64 import Float64, widened
 from fxsurgery.measure.judge import Trial
 from fxsurgery.measure.sides import Side, Sides
 from fxsurgery.measure.whole import whole_site
@@ -152,7 +152,7 @@ class _Code:
         graph_module = side.graph_module
         if name.endswith("float64"):
             wide = Float64(self._device)
-            graph_module = make_fx(lambda *args: wide.run(side.graph_module, args))(*given)
+            graph_module = make_fx(lambda *args: widened(wide.run(side.graph_module, args)))(*given)
             graph_module.graph.eliminate_dead_code()
         self._add_graph(name, graph_module)
 

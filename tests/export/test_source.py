@@ -105,3 +105,12 @@ def test_a_failure_keeps_both_old_files(tmp_path, monkeypatch):
     with pytest.raises(fxs.ExportError, match=r"output has a relative error of 1\.0e-03"):
         fxs.Surgery(nn.Linear(2, 2).eval(), (torch.ones(2),)).save(tmp_path / "m.py", check=True)
     assert support.contents(tmp_path) == before
+
+
+def test_a_hand_written_file_is_not_replaced(tmp_path):
+    s, path = fxs.Surgery(torch.sin, (torch.ones(2),)), tmp_path / "model.py"
+    s.save(s.save(path))
+    path.write_text("class Mine: ...")
+    with pytest.raises(fxs.ExportError, match="did not write it"):
+        s.save(path)
+    assert path.read_text() == "class Mine: ..."

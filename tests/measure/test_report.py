@@ -1,3 +1,4 @@
+import runpy
 from xml.etree import ElementTree
 
 import pytest
@@ -75,3 +76,12 @@ def test_no_steps():
     assert report.ok and "no site to check" in report.summary
     assert {output.max_abs for output in report.outputs} == {0}
     assert "output['again'][1][0]" in repr(report)
+
+
+def test_the_script_for_an_insertion_fails_on_its_values(tmp_path):
+    s = fxs.Surgery(lambda a: a.relu() + 1, (torch.ones(3),))
+    s.insert_after("relu", lambda t: t * 2)
+    script = s.verify().failures[0].write_script(tmp_path / "bug.py")
+    assert "capture.py" not in script.read_text()
+    with pytest.raises(AssertionError, match="relative error"):
+        runpy.run_path(str(script))
