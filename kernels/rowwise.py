@@ -221,7 +221,9 @@ def rowwise_kernel(
         tl.store(out + dense, tl.reshape(codes, (ROWS, BLOCK)), inside)
 
         if SCALING == "token":
-            tl.store(scales + rows, scale, (rows < row_count) & (first_column == 0))
+            # Without the last comparison, the interpreter of Triton 3.9 makes integers of this.
+            first = ((rows < row_count) & (first_column == 0)) != 0
+            tl.store(scales + rows, scale, first)
         elif SCALING == "group128":
             groups = first_column // 128 + tl.arange(0, BLOCK // 128)[None, :]
             tl.store(

@@ -8,6 +8,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("edge"):
+        pytest.importorskip("executorch.exir")
 
 
 @pytest.fixture(autouse=True)

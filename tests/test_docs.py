@@ -16,11 +16,12 @@ WITH_EXAMPLES = [page for page in PAGES if EXAMPLE.search(page.read_text(encodin
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    code = "\n".join(EXAMPLE.findall(page.read_text(encoding="utf-8")))
+    if "executorch" in code:
+        pytest.importorskip("executorch.exir")
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"  # Triton and the rule API read their functions' source.
-    script.write_text(
-        "\n".join(EXAMPLE.findall(page.read_text(encoding="utf-8"))), encoding="utf-8"
-    )
+    script.write_text(code, encoding="utf-8")
     try:
         runpy.run_path(str(script))
     finally:
@@ -30,5 +31,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
+    prose = EXAMPLE.sub("", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []

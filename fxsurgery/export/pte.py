@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
+import shutil
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +70,7 @@ def _lowered(program: Program, xnnpack: bool) -> Any:
     if xnnpack:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
+        _find_flatc()
         partitioners.append(XnnpackPartitioner())
         program = portable.applied_everywhere(_spell_out_tanh_gelu, program)
     if program.dialect.name == "aten":
@@ -79,6 +83,13 @@ def _lowered(program: Program, xnnpack: bool) -> Any:
         program = portable.applied_everywhere(passes.decompose_sdpa, program)
     manager = to_edge(program)
     return manager.to_backend(*partitioners) if partitioners else manager
+
+
+def _find_flatc() -> None:
+    """ExecuTorch 1.2 looks on PATH for the tool that it installed, so it needs an active venv."""
+    installed = shutil.which("flatc", path=sysconfig.get_path("scripts"))
+    if installed and not shutil.which("flatc"):
+        os.environ.setdefault("FLATC_EXECUTABLE", installed)
 
 
 @rule(root=torch.ops.aten.gelu.default)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fxsurgery.epilogue import Epilogue, EpilogueError, evaluate, generate, parse
 from fxsurgery.epilogue.expression import DTYPES, Kind
-from fxsurgery.kernels import cutedsl_launch
 from fxsurgery.kernels.launch import is_aligned, is_tracing
 from fxsurgery.ops.custom_op import define_op
 from fxsurgery.ops.preconditions import (
@@ -86,6 +85,8 @@ def _cutedsl_unfit(
     x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
 ) -> str | None:
     dtypes = tuple(output.dtype for output in epilogue.outputs)
+    from fxsurgery.kernels import cutedsl_launch
+
     return cutedsl_launch.unfit(x, weight, inputs, epilogue.kinds, dtypes, epilogue.gated)
 
 
@@ -166,6 +167,8 @@ def _launcher(
         backend = "triton"
     elif backend == "auto":
         backend = "cutedsl" if _cutedsl_is_faster(x, weight, inputs, epilogue) else "triton"
+    from fxsurgery.kernels import cutedsl_launch
+
     gemm: Callable[..., None] = cutedsl_launch.gemm
     if backend == "triton":
         from fxsurgery.kernels import gemm_launch

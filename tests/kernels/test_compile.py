@@ -47,7 +47,8 @@ def test_the_cast_to_fp8_saturates(scaling, capability):
     args = (gate, up, None, "silu", f"fp8_e4m3,{scaling}")
     ptx = ptx_of(ops.gated_quantize, *args, capability=capability)
     assert "cvt.rn.satfinite.e4m3x2" in ptx and "ld.global.v4" in ptx
-    assert ("cvt.rz.f16.f32" in ptx) == (capability == 89)
+    # Triton 3.6 goes through float16 on Ada; 3.9 does not.
+    assert capability == 89 or "cvt.rz.f16.f32" not in ptx
 
 
 def test_norm_and_rope_load_16_bytes_at_a_time():

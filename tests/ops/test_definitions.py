@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from fxsurgery import ops
 FP8 = torch.float8_e4m3fn
 TOKEN, STATIC, GROUP = "fp8_e4m3,token", "fp8_e4m3,static", "int8,group128"
 NORM = (1e-6, "after_cast")
+EPILOGUE = "v1; t0 = add(acc, tile0); return f16 t0"
 
 
 def examples(batch=3, length=5):
@@ -39,10 +41,15 @@ def examples(batch=3, length=5):
         "add_rms_norm_quantize": (rows(), rows(), gain, None, *NORM, TOKEN),
         "layer_norm": (rows(), gain, gain + 1, 1e-5),
         "rope": (heads(4), torch.randn(length, 8), torch.randn(length, 8)),
+        "linear_epilogue": (rows().half(), torch.randn(16, 128).half(), [rows(16)], EPILOGUE),
     }
 
 
 each_op = pytest.mark.parametrize("name", examples())
+
+
+def filled(given, argument):
+    return next(given) if argument is ... else argument
 
 
 class Calls(torch.nn.Module):
@@ -57,18 +64,21 @@ class Calls(torch.nn.Module):
         results = {}
         for name, function in self.functions.items():
             given = iter(tensors[name])
-            args = [next(given) if arg is ... else arg for arg in self.constants[name]]
+            args = pytree.tree_map(partial(filled, given), self.constants[name])
             result = function(*args)
             results[name] = args[0].clone() if result is None else result
         return results
 
 
 def tensors_of(arguments):
-    return {name: [a for a in args if torch.is_tensor(a)] for name, args in arguments.items()}
+    return {
+        name: list(filter(torch.is_tensor, pytree.tree_leaves(args)))
+        for name, args in arguments.items()
+    }
 
 
-def export_with_free_batch_and_length(functions):
-    free = {3: torch.export.Dim("batch", min=2), 5: torch.export.Dim("length", min=2)}
+def export_with_free_batch_and_length(functions, length=None):
+    free = {3: torch.export.Dim("batch", min=2), 5: length or torch.export.Dim("length", min=2)}
     tensors = tensors_of(examples())
     shapes = pytree.tree_map(lambda t: [free.get(size) for size in t.shape], tensors)
     return torch.export.export(Calls(functions), (tensors,), dynamic_shapes=(shapes,))
@@ -128,7 +138,10 @@ def test_a_saved_program_runs_at_other_sizes(program, tmp_path):
 
 def test_references_trace_with_symbolic_sizes():
     references = {name: getattr(ops, name).reference for name in examples()}
-    assert_gives_the_ops_results_at_other_sizes(export_with_free_batch_and_length(references))
+    # For a named size, torch 2.11 cannot prove min(8 * n, 16 * n) == 8 * n in its own reshape.
+    length = torch.export.Dim.DYNAMIC if torch.__version__ < "2.13" else None
+    program = export_with_free_batch_and_length(references, length)
+    assert_gives_the_ops_results_at_other_sizes(program)
 
 
 def test_writing_ops_functionalise():
@@ -144,6 +157,5 @@ def test_writing_ops_functionalise():
 
 
 def test_importing_the_ops_leaves_triton_alone():
-    # PyTorch may import Triton itself, so look for the modules of ours that would.
-    code = "import sys, fxsurgery.ops; print([m for m in sys.modules if 'fxsurgery.kernels.' in m])"
+    code = "import sys, fxsurgery.ops; print([m for m in sys.modules if 'triton' == m[:6]])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -261,6 +261,7 @@ def test_norms_can_still_be_fused_afterwards():
     assert len(s.apply(passes.fuse_rms_norm).matches) == 5
 
 
+@pytest.mark.edge
 def test_on_an_edge_graph():
     assert SWIGLU in texts(check_on_edge_llama(fuse_epilogue, 3))
 

@@ -158,9 +158,12 @@ class NormedMLP(demo.MLP):
 
 
 @pytest.mark.parametrize(("granularity", "scaling"), [("PerRow", "token"), ("PerTensor", "tensor")])
+@pytest.mark.edge
 def test_torchao_fp8(granularity, scaling, monkeypatch):
     from torchao import quantization as ao
 
+    if granularity == "PerRow" and torch.__version__ < "2.13":
+        pytest.skip("this torch has no row-wise _scaled_mm on the CPU")
     # torchao asks for a GPU before it converts, though the CPU can trace and run the result.
     monkeypatch.setattr(ao.quant_api, "_check_hardware_support", lambda _: None)
     model = NormedMLP().to(BF16).eval()
@@ -210,6 +213,7 @@ def pt2e(model, inputs, qscheme, dynamic):
         (torch.per_tensor_symmetric, True),
     ],
 )
+@pytest.mark.edge
 def test_pt2e_int8(qscheme, dynamic):
     inputs = normal((2, 4, 32))
     model = pt2e(NormedMLP(), inputs, qscheme, dynamic)
@@ -218,6 +222,7 @@ def test_pt2e_int8(qscheme, dynamic):
     assert count(s, "quantized_decomposed.quantize_per_tensor") == 0
 
 
+@pytest.mark.edge
 def test_pt2e_with_a_computed_zero_point_is_refused():
     inputs = normal((2, 4, 32))
     model = pt2e(NormedMLP(), inputs, torch.per_tensor_affine, dynamic=True)

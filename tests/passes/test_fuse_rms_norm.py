@@ -105,5 +105,6 @@ def test_look_alikes_are_refused():
     refusal(lambda x, y: x * inverse_rms(y), normal((8, 8), (8, 8)), fuse)
 
 
+@pytest.mark.edge
 def test_edge_form():
     assert "rsqrt" not in calls(check_on_edge_llama(fuse, 3))

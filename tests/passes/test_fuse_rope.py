@@ -54,5 +54,6 @@ def test_wider_angles_are_refused():
     assert "float32" in refusal(rope(by_slices), (x, cos.float(), sin.float()), fuse)
 
 
+@pytest.mark.edge
 def test_edge_form():
     assert calls(check_on_edge_llama(fuse, 2)).count("fxsurgery.rope") == 2

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -80,6 +81,7 @@ def test_nested_graphs_are_refused():
     assert "nested graph" in refusal(Branches(), normal((3, 8)), merge)
 
 
+@pytest.mark.edge
 def test_edge_form():
     s = check_on_edge_llama(merge, 2)
     assert count(s, "split_with_sizes_copy") == 2

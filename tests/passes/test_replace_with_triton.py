@@ -60,6 +60,7 @@ def test_rms_norm_keeps_the_default_eps(dtype):
     assert calls(s) == ["fxsurgery.rms_norm"]
 
 
+@pytest.mark.edge
 def test_layer_norm_as_exported_and_lowered():
     model, inputs = torch.nn.LayerNorm(16, eps=0.1), normal((2, 3, 16))
     torch.nn.init.normal_(model.weight), torch.nn.init.normal_(model.bias)
@@ -100,6 +101,7 @@ def test_broadcast_gate_is_refused():
     assert "shape" in refusal(lambda g, u: F.silu(g) * u, normal((4, 16), (16,)), replace)
 
 
+@pytest.mark.edge
 def test_gate_in_edge_form():
     assert "fxsurgery.gated" in calls(check_on_edge_llama(replace(only="gated"), 1))
 
@@ -214,6 +216,7 @@ def test_users_kernel_goes_before_ours_where_it_is_fit():
     assert calls(s) == ["fxsurgery_user.narrow_attention", "fxsurgery.attention"]
 
 
+@pytest.mark.edge
 def test_edge_operator_on_an_edge_graph():
     from executorch.exir.dialects._ops import ops as edge_ops
 
