@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: lab test lint
 
 lab: .venv/installed
-	$(BIN)/jupyter lab notebooks/01_first_surgery.ipynb
+	$(BIN)/jupyter lab notebooks/01_first_surgery.ipynb $(JUPYTER_FLAGS)
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --nbmake tests notebooks

@@ -49,11 +49,12 @@ def test_a_checked_file_replaces_the_old_one(tmp_path):
 
 def test_a_portable_file_is_checked_without_fxsurgery(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "made_portable", lambda program: program)
-    (tmp_path / "m.py").write_bytes(b"old")
+    fxs.Surgery(torch.sin, (torch.ones(2),)).save(tmp_path / "m.py")
+    old = support.contents(tmp_path)
     s = fxs.Surgery(lambda x: fxs.ops.gated(x, x, "silu"), (torch.ones(2, 8),))
     with pytest.raises(fxs.ExportError, match=r"fresh process stopped.*import of fxsurgery"):
         s.save(tmp_path / "m.py", portable=True, check=True)
-    assert support.contents(tmp_path) == {"m.py": b"old"}
+    assert support.contents(tmp_path) == old
 
 
 def dropping():

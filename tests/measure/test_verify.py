@@ -401,3 +401,22 @@ def test_a_model_on_the_meta_device_is_refused():
     s = fxs.Surgery(nn.Linear(2, 2, device="meta").eval(), torch.empty(1, 2, device="meta"))
     with pytest.raises(fxs.SurgeryError, match="meta device"):
         s.verify()
+
+
+@pytest.mark.parametrize("measure", ["verify", "profile", "optimize"])
+def test_running_out_of_memory_says_what_to_do_and_loses_nothing(measure, monkeypatch):
+    def exhausted(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    s = fxs.Surgery(*fxs.demo.tiny_llama(1))
+    step = s.apply(fxs.passes.fuse_rope)
+    monkeypatch.setattr("fxsurgery.measure.running.arguments_for", exhausted)
+    with pytest.raises(fxs.SurgeryError, match=r"ran out of memory\. Pass smaller inputs"):
+        getattr(s, measure)()
+    assert s.steps == (step,)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_a_gpu_that_is_not_there():
+    with pytest.raises(fxs.SurgeryError, match=r"has no device.*cpu"):
+        fxs.Surgery(torch.sin, (torch.ones(2),)).verify(device="cuda")

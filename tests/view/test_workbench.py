@@ -202,3 +202,9 @@ def test_a_closed_workbench_lets_go(s):
     del widget
     gc.collect()
     assert reference() is None and s._observers == []
+
+
+def test_the_kernel_tab_shows_a_generated_epilogue(s):
+    s.apply(passes.fuse_epilogue)
+    text = Page(s).send("tab", name="kernel").listing["text"]
+    assert "def epilogue(acc" in text
