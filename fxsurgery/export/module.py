@@ -10,8 +10,8 @@ from torch import nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fxsurgery.errors import SurgeryError
-from fxsurgery.ir import graphs, nodes
-from fxsurgery.ir.interpreter import retargeted
+from fxsurgery.ir import graphs
+from fxsurgery.ir.interpreter import runnable
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
@@ -30,12 +30,7 @@ class ProgramModule(nn.Module):
         self._program = program
         self._calling = program.calling
         self._accepted: set[Any] = set()
-        self._lifted = graphs.copy_graph_module(program.graph_module, lazy=False)
-        for _, nested in graphs.nested_graphs(self._lifted):
-            for node in list(nested.graph.nodes):
-                if nodes.is_metadata_check(node):
-                    nested.graph.erase_node(node)
-            nested.recompile()
+        self._lifted = runnable(program.graph_module)
 
         weights = program.private_weights()
         names = [node.name for node in graphs.placeholders(program.graph)]
@@ -98,10 +93,5 @@ class ProgramModule(nn.Module):
         device = fn(torch.empty(0, device=self._program.device)).device
         super()._apply(fn, recurse)
         held = next(iter([*self.parameters(), *self.buffers()]), None)
-        for _, nested in graphs.nested_graphs(self._lifted):
-            for node in nested.graph.nodes:
-                node.target, node.args, node.kwargs = retargeted(
-                    node.target, node.args, node.kwargs, device if held is None else held.device
-                )
-            nested.recompile()
+        self._lifted = runnable(self._program.graph_module, device if held is None else held.device)
         return self

@@ -83,6 +83,20 @@ def retargeted(
     return target, tuple(map(move, args)), {key: move(value) for key, value in kwargs.items()}
 
 
+def runnable(source: GraphModule, device: torch.device | None = None) -> GraphModule:
+    """A copy to call as generated Python: no metadata checks, and on ``device`` if one is given."""
+    graph_module = graphs.copy_graph_module(source, lazy=False)
+    for _, nested in graphs.nested_graphs(graph_module):
+        for node in list(nested.graph.nodes):
+            if nodes.is_metadata_check(node):
+                nested.graph.erase_node(node)
+            elif device is not None:
+                call = retargeted(node.target, node.args, node.kwargs, device)
+                node.target, node.args, node.kwargs = call
+        nested.recompile()
+    return graph_module
+
+
 def evaluate(outputs: Sequence[Node], lookup: Callable[[Node], Any]) -> tuple[Any, ...]:
     """The real values of nodes, computing only what they need. ``lookup`` feeds placeholders."""
     values: dict[Node, Any] = {}

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from fxsurgery.errors import SurgeryError, first_line
-from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.calling import Inputs
-from fxsurgery.ir.interpreter import retargeted
+from fxsurgery.ir.interpreter import runnable
 from fxsurgery.ir.program import Program
 from fxsurgery.measure import running
 from fxsurgery.measure.running import Device
@@ -99,16 +98,7 @@ def arguments(
 
 def as_call(program: Program, given: Sequence[Any], device: torch.device) -> Callable[[], Any]:
     """The program as generated Python, without an interpreter's cost for each node."""
-    graph_module = graphs.copy_graph_module(program.graph_module, lazy=False)
-    for _, nested in graphs.nested_graphs(graph_module):
-        for node in list(nested.graph.nodes):
-            if nodes.is_metadata_check(node):
-                nested.graph.erase_node(node)
-            elif device != program.device:
-                node.target, node.args, node.kwargs = retargeted(
-                    node.target, node.args, node.kwargs, device
-                )
-        nested.recompile()
+    graph_module = runnable(program.graph_module, None if device == program.device else device)
     return functools.partial(graph_module.forward, *given)
 
 
