@@ -14,8 +14,9 @@ from torch.export.graph_signature import OutputKind
 
 from fxsurgery.errors import ExportError
 from fxsurgery.export import portable as inlining
-from fxsurgery.export.preparing import require_plain_inputs, skeleton
+from fxsurgery.export.preparing import require_plain_inputs
 from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 from fxsurgery.measure import running

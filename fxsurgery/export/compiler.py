@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule
 
 from fxsurgery.errors import SurgeryError
@@ -55,7 +54,7 @@ def traced_to_aten(graph_module: GraphModule, inputs: Sequence[Any]) -> GraphMod
         return PropagateUnbackedSymInts(graph_module).run(*values)
 
     same_grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
-    with same_grad_mode, mode, enable_python_dispatcher():
+    with same_grad_mode, mode, shims.enable_python_dispatcher():
         traced = make_fx(run, pre_dispatch=True)(*fakes)
     traced.graph.set_codegen(fx.CodeGen())
     traced.recompile()

@@ -12,13 +12,9 @@ from torch.export import ExportedProgram
 
 from fxsurgery.errors import ExportError
 from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
-
-
-def skeleton(spec: pytree.TreeSpec) -> Any:
-    """The structure, with tensors as leaves: some libraries' classes take nothing else."""
-    return pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
 
 
 def children(container: Any) -> list[tuple[Any, Any]]:

@@ -12,9 +12,10 @@ from torch.export.graph_signature import OutputKind
 
 from fxsurgery.errors import ExportError
 from fxsurgery.export import portable
-from fxsurgery.export.preparing import children, require_plain_weights, skeleton, with_plain_outputs
+from fxsurgery.export.preparing import children, require_plain_weights, with_plain_outputs
 from fxsurgery.export.statements import Code, Printer, comment, is_name
 from fxsurgery.ir import nodes
+from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 

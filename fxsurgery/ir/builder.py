@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, free_symbols
 
@@ -104,7 +103,7 @@ class GraphBuilder:
                 shims.quietly(),
                 torch.no_grad(),
                 self.fake_tensor_mode,
-                enable_python_dispatcher(),
+                shims.enable_python_dispatcher(),
             ):
                 result = op(*fake_args, **fake_kwargs)
         except SurgeryError:

@@ -28,6 +28,11 @@ def as_inputs(args: Any, kwargs: Mapping[str, Any] | None = None) -> Inputs:
     return tuple(args or ()), dict(kwargs or {})
 
 
+def skeleton(spec: pytree.TreeSpec) -> Any:
+    """The structure, with tensors as leaves: some libraries' classes take nothing else."""
+    return pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
+
+
 @dataclass(frozen=True)
 class Calling:
     """The structure of a program's inputs and outputs.

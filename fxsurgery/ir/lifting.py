@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch.export.graph_signature import (
     ConstantArgument,
     InputKind,
@@ -203,7 +202,7 @@ def refresh_metadata(graph_module: GraphModule, mode: FakeTensorMode | None = No
         for _, nested in graphs.nested_graphs(graph_module):
             given = graphs.placeholders(nested.graph)
             values = [shims.rebuilt_in(mode, nodes.value_of(node)) for node in given]
-            with enable_python_dispatcher():
+            with shims.enable_python_dispatcher():
                 FakeTensorProp(nested, mode).propagate_dont_convert_inputs(*values)
             for node in nested.graph.nodes:
                 node.meta.pop("tensor_meta", None)

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from fxsurgery.errors import RewriteError, suggestion
 from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, pytree
 from fxsurgery.rewrite.match import Match
@@ -97,8 +98,7 @@ def exposing(program: Program, node: Node, name: str) -> Program:
     output.args = ((*output.args[0], copies[node]),)
     output.meta.pop("val", None)
 
-    spec = program.calling.out_spec
-    outputs = pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
+    outputs = skeleton(program.calling.out_spec)
     exposed = (*program.exposed, name)
     own = outputs[0] if program.exposed else outputs
     spec = pytree.tree_structure((own, dict.fromkeys(exposed, 0)))
