@@ -44,3 +44,8 @@ def first_line(error: BaseException) -> str:
     """An exception as one line; PyTorch's often run to pages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def in_words(error: BaseException) -> str:
+    """Our own message whole, or else the first line."""
+    return str(error) if isinstance(error, SurgeryError) else first_line(error)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,7 @@ from fxsurgery.rewrite.rules import Rule
 from fxsurgery.rewrite.tracing import Fragment
 
 _LINES_SHOWN = 8
+_KINDS_SHOWN = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -142,12 +144,20 @@ def counted(count: int, one: str, many: str) -> str:
     return f"{count} {one if count == 1 else many}"
 
 
-def refusal_lines(refusals: Sequence[Refusal], limit: int = 3) -> list[str]:
-    """The nearest refusals, with those that differ only in their nodes' numbers told once."""
-    kinds = [(r.rule, "".join(c for c in r.reason if not c.isdigit())) for r in refusals]
-    counts, first = Counter(kinds), dict(zip(reversed(kinds), reversed(refusals), strict=True))
+def alike(refusals: Iterable[Refusal]) -> list[list[Refusal]]:
+    """The refusals in their order, grouped where they differ only in their nodes' numbers."""
+    groups: dict[tuple[str, str], list[Refusal]] = defaultdict(list)
+    for refusal in refusals:
+        groups[refusal.rule, re.sub(r"[\d_]", "", refusal.reason)].append(refusal)
+    return list(groups.values())
+
+
+def refusal_lines(refusals: Sequence[Refusal]) -> list[str]:
+    """The nearest refusals, each kind told once."""
+    groups = alike(refusals)
     lines = [
-        f"  {first[kind]!r}" + (f" and {count - 1} like it" if count > 1 else "")
-        for kind, count in list(counts.items())[:limit]
+        f"  {first!r}" + (f" and {len(rest)} like it" if rest else "")
+        for first, *rest in groups[:_KINDS_SHOWN]
     ]
-    return lines + ([f"  see .refusals for all {len(refusals)}"] if len(counts) > limit else [])
+    more = len(groups) > _KINDS_SHOWN
+    return lines + ([f"  see .refusals for all {len(refusals)}"] if more else [])
