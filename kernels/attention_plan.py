@@ -9,7 +9,15 @@ import torch
 
 from .attention import attention_kernel, combine_splits, survey_mask
 from .attention_tiles import Tiles, Work, choose_tiles
-from .launch import Launch, Sizes, broadcast_steps, ceil_div, is_tracing, power_of_2, remembered
+from .launch import (
+    FLOAT32_PRECISION,
+    Launch,
+    Sizes,
+    broadcast_steps,
+    ceil_div,
+    is_tracing,
+    power_of_2,
+)
 
 MOST_DECODE_QUERIES = 16
 MOST_SPLITS = 32
@@ -17,8 +25,6 @@ LEAST_KEYS_IN_SPLIT = 256
 LEAST_KEYS_TO_SURVEY = 512
 PROGRAMS_PER_MULTIPROCESSOR = 2
 L2_BYTES_FOR_KEYS = 16 << 20
-# Six bfloat16 products stand for one of float32: as accurate, and on the tensor cores.
-FLOAT32_PRECISION = "bf16x6"
 
 
 class MaskLayout(NamedTuple):
@@ -52,7 +58,6 @@ class Plan(NamedTuple):
     partial_shape: Sizes
 
 
-@remembered
 def plan_attention(problem: Problem) -> Plan:
     batch, heads, queries, size = problem.query_shape
     _, key_heads, keys, value_size = problem.value_shape

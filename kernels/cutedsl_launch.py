@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from .cutedsl_plan import (
     suits_narrow_tiles,
 )
 from .generated import load
-from .launch import is_hopper, multiprocessors
+from .launch import Fill, current_stream, is_hopper, multiprocessors
 
 _STORABLE = (*HALVES, torch.float32, torch.bool)
 
@@ -60,7 +60,7 @@ def unfit(
     return None
 
 
-def gemm(
+def prepare(
     outputs: Sequence[Tensor],
     x: Tensor,
     weight: Tensor,
@@ -68,16 +68,41 @@ def gemm(
     kinds: Sequence[str],
     gated: bool,
     source: str,
-) -> None:
-    """Fill ``outputs`` with the function ``epilogue`` of ``source``, applied to ``x @ weight.T``.
+) -> Fill:
+    """A ``Fill`` of x, the weight, the outputs and the inputs, in that order.
 
-    ``unfit`` must have accepted the arguments, no size may be 0, and every row must be dense and
-    start on a 16-byte boundary. A gated weight is its two halves, one above the other.
+    It applies the function ``epilogue`` of ``source`` to ``x @ weight.T``. ``unfit`` must have
+    accepted the arguments, no size may be 0, and every row must be dense and start on a 16-byte
+    boundary. A gated weight is its two halves, one above the other.
     """
-    read, written = tuple([t.dtype for t in inputs]), tuple([t.dtype for t in outputs])
+    from cuda.bindings.driver import CUstream
+    from cutlass import Int64
+    from cutlass.cute.runtime import make_ptr
+
+    read, written = (tuple(each.dtype for each in some) for some in (inputs, outputs))
     narrow, shallow = suits_narrow_tiles(weight.shape[0]), weight.shape[1] <= SHALLOW
     signature = Signature(x.dtype, gated, tuple(kinds), read, written, narrow, shallow)
-    _launcher(signature, source, x.device)(outputs, x, weight, inputs)
+    device = x.device.index
+    plan, run = _compiled(signature, source, device)
+    (m, k), n = x.shape, outputs[0].shape[1]
+    sizes = (*choose_grid(plan, m, n, multiprocessors(x.device)), m, n, k)
+
+    # Each of the kernel's tensors: its place among the arguments, its offset and its row stride.
+    # A lone row's stride can be anything, and TMA would still check it.
+    layouts = [(0, 0, x.stride(0) if m > 1 else k)]
+    for half in range(plan.halves):
+        layouts.append((1, half * n * weight.stride(0) * weight.itemsize, weight.stride(0)))
+    for place, tensor in (*enumerate(inputs, 2 + len(outputs)), *enumerate(outputs, 2)):
+        layouts.append((place, 0, tensor.stride(0) if m > 1 else n))
+
+    def fill(*tensors: Tensor) -> None:
+        words = list(sizes)
+        for place, offset, stride in layouts:
+            words += (tensors[place].data_ptr() + offset, stride)
+        table = array.array("q", words)
+        run(make_ptr(Int64, table.buffer_info()[0]), CUstream(current_stream(device)))
+
+    return fill
 
 
 def compile_plan(plan: Plan, source: str) -> Any:
@@ -92,33 +117,6 @@ def compile_plan(plan: Plan, source: str) -> Any:
 
 
 @functools.cache
-def _launcher(signature: Signature, source: str, device: torch.device) -> Callable[..., None]:
-    return launcher(choose_plan(signature, load(source).SMALL), source, device)
-
-
-def launcher(plan: Plan, source: str, device: torch.device) -> Callable[..., None]:
-    from cuda.bindings.driver import CUstream
-    from cutlass import Int64
-    from cutlass.cute.runtime import make_ptr
-
-    run, gated = compile_plan(plan, source).to(device.index), plan.signature.gated
-    processors = multiprocessors(device)
-
-    def launch(
-        outputs: Sequence[Tensor], x: Tensor, weight: Tensor, inputs: Sequence[Tensor]
-    ) -> None:
-        (m, k), n = x.shape, outputs[0].shape[1]
-        start, stride = weight.data_ptr(), weight.stride(0)
-        words = [*choose_grid(plan, m, n, processors), m, n, k]
-        # A lone row's stride can be anything, and TMA would still check it.
-        words += (x.data_ptr(), x.stride(0) if m > 1 else k, start, stride)
-        if gated:
-            words += (start + n * stride * weight.itemsize, stride)
-        for tensor in (*inputs, *outputs):
-            words += (tensor.data_ptr(), tensor.stride(0) if m > 1 else n)
-        # The public way to the stream builds an object, which takes a few microseconds.
-        stream = CUstream(torch._C._cuda_getCurrentRawStream(device.index))
-        table = array.array("q", words)
-        run(make_ptr(Int64, table.buffer_info()[0]), stream)
-
-    return launch
+def _compiled(signature: Signature, source: str, device: int) -> tuple[Plan, Any]:
+    plan = choose_plan(signature, load(source).SMALL)
+    return plan, compile_plan(plan, source).to(device)

@@ -9,23 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .gemm_tiles import Tile, hopper_tile, portable_tile
+from .gemm_tiles import hopper_tile, portable_tile
 from .generated import load
-from .launch import Launch, ceil_div, is_aligned, is_hopper, is_tracing, multiprocessors, remembered
-
-FLOAT32_PRECISION = "bf16x6"
+from .launch import (
+    FLOAT32_PRECISION,
+    Fill,
+    Launch,
+    ceil_div,
+    describer,
+    is_aligned,
+    is_hopper,
+    is_tracing,
+    multiprocessors,
+)
 
 # Triton takes no descriptor inside a tuple, so each epilogue gets a kernel with a parameter for
-# each tensor. The first is unused: Launch asks it for the device, which a descriptor cannot tell.
+# each tensor.
 _ENTRY = """
 
 from fxsurgery.kernels.gemm import multiply
 
 
 @triton.jit(do_not_specialize=["rows"])
-def linear_epilogue(located, x, weight, {outputs}{inputs}{steps}{sizes}, {declared}):
+def linear_epilogue(x, weight, {outputs}{inputs}{steps}{sizes}, {declared}):
     multiply(
         epilogue, {kinds}, {parts}, x, weight, ({outputs}), ({inputs}), ({steps}),
         {sizes}, {options},
@@ -35,7 +42,7 @@ _SIZES = "rows, columns, terms, x_step, weight_step, weight_term_step"
 _OPTIONS = ("ROWS", "COLUMNS", "TERMS", "PIECES", "PERSISTENT", "PRECISION", "FAST", "TRANSPOSED")
 
 
-def gemm(
+def prepare(
     outputs: Sequence[Tensor],
     x: Tensor,
     weight: Tensor,
@@ -44,44 +51,56 @@ def gemm(
     gated: bool,
     source: str,
     fast_accum: bool = True,
-) -> None:
-    """Fill the contiguous [M, N] outputs. The last stride of ``x`` and of each input is 1."""
+) -> Fill:
+    """A ``Fill`` of x, the weight, the contiguous [M, N] outputs and the inputs, in that order.
+
+    The last stride of ``x`` and of each input is 1.
+    """
     (rows, columns), parts = outputs[0].shape, 1 + gated
     fast = fast_accum or x.itemsize > 1
     transposed = weight.stride(1) != 1 and not gated and x.itemsize == 2
     stored = weight.t() if transposed else weight
-    tensors: list[Any] = [x, weight, *outputs, *inputs]
+    matrices, described = [*outputs, *inputs], {}
     may_use_tma = is_hopper(x.device) and not is_tracing() and x.itemsize < 4
     if may_use_tma and _suits_tma(x) and _suits_tma(stored):
-        by_tma = [each.dim() == 2 and _suits_tma(each) for each in tensors[2:]]
+        by_tma = [each.dim() == 2 and _suits_tma(each) for each in matrices]
         # What goes by pointer changes its layout in shared memory, as float32.
         staged = [
             each.itemsize if tma else 4 * (each.dim() == 2)
-            for each, tma in zip(tensors[2:], by_tma, strict=True)
+            for each, tma in zip(matrices, by_tma, strict=True)
         ]
         read, written = sum(staged[len(outputs) :]), sum(staged[: len(outputs)])
-        tile = _hopper_tile(rows, columns, parts, multiprocessors(x.device), fast, read, written)
+        tile = hopper_tile(rows, columns, parts, multiprocessors(x.device), fast, read, written)
         width, depth = tile.columns // parts, tile.term_bytes // x.itemsize
         block = [depth, width] if transposed else [width, depth]
         if gated:
             stored, block = weight.unflatten(0, (2, columns)), [2, *block]
-        tensors[0] = TensorDescriptor.from_tensor(x, [tile.rows, depth])
-        tensors[1] = TensorDescriptor.from_tensor(stored, block)
-        for index, tma in enumerate(by_tma, 2):
-            if tma:
-                piece = [tile.rows, tile.piece]
-                tensors[index] = TensorDescriptor.from_tensor(tensors[index], piece)
+        described = {0: describer(x, [tile.rows, depth]), 1: describer(stored, block)}
+        for index, matrix in enumerate(matrices):
+            if by_tma[index]:
+                described[2 + index] = describer(matrix, [tile.rows, tile.piece])
     else:
         tile = portable_tile(known(rows <= 64), x.itemsize)
 
-    steps = [each.stride(0) if each.dim() == 2 else 0 for each in inputs]
-    sizes = (*steps, rows, columns, x.shape[1], x.stride(0), *weight.stride())
-    kernel = _entry(source, kinds, len(outputs), parts)
-    described = tuple([each.base.dtype for each in tensors if type(each) is TensorDescriptor])
-    _plan(kernel, sizes, tile, parts, fast, transposed, x.dtype, x.device, described)(x, *tensors)
+    width = tile.columns // parts
+    programs = ceil_div(rows, tile.rows) * ceil_div(columns, width)
+    launch = Launch(
+        _entry(source, kinds, len(outputs), parts),
+        (min(programs, multiprocessors(x.device)) if tile.persistent else programs,),
+        *(each.stride(0) if each.dim() == 2 else 0 for each in inputs),
+        rows, columns, x.shape[1], x.stride(0), *weight.stride(),
+        tile.rows, width, tile.term_bytes // x.itemsize, max(width // tile.piece, 1),
+        tile.persistent, FLOAT32_PRECISION if x.dtype == torch.float32 else None, fast, transposed,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
 
+    def fill(*tensors: Tensor) -> None:
+        given = list(tensors)
+        for index, describe in described.items():
+            given[index] = describe(given[index])
+        launch(*given)
 
-_hopper_tile = remembered(hopper_tile)
+    return fill
 
 
 @functools.cache
@@ -100,28 +119,6 @@ def _entry(source: str, kinds: tuple[str, ...], outputs: int, parts: int) -> Any
         declared=", ".join(f"{option}: tl.constexpr" for option in _OPTIONS),
     )
     return load(source + entry).linear_epilogue
-
-
-@remembered
-def _plan(
-    kernel: Any,
-    sizes: tuple[Any, ...],
-    tile: Tile,
-    parts: int,
-    fast: bool,
-    transposed: bool,
-    dtype: torch.dtype,
-    device: torch.device,
-    described: tuple[torch.dtype, ...],  # Only a key: a Launch does not tell descriptors apart.
-) -> Launch:
-    (rows, columns), width = sizes[-6:-4], tile.columns // parts
-    programs = ceil_div(rows, tile.rows) * ceil_div(columns, width)
-    return Launch(
-        kernel, (min(programs, multiprocessors(device)) if tile.persistent else programs,), *sizes,
-        tile.rows, width, tile.term_bytes // dtype.itemsize, max(width // tile.piece, 1),
-        tile.persistent, FLOAT32_PRECISION if dtype == torch.float32 else None, fast, transposed,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
 
 
 def _suits_tma(matrix: Tensor) -> bool:

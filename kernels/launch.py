@@ -1,4 +1,9 @@
-"""The one place where kernels are launched, and what launchers ask about the device."""
+"""The one place where kernels are launched, and what launchers ask about the device.
+
+A launcher's ``prepare`` decides everything that follows from its operands' sizes, strides, dtypes
+and alignment, and returns a ``Fill``. That takes any tensors which agree with them in all four, and
+reads only their addresses, so a call costs the host little more than the launch itself.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +11,16 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Plan = TypeVar("Plan")
+Fill = Callable[..., None]
 Sizes = Sequence[Any]  # of int, or of SymInt while tracing
+
+# Six bfloat16 products stand for one of float32: as accurate, and on the tensor cores.
+FLOAT32_PRECISION = "bf16x6"
 
 _TRACING: ContextVar[bool] = ContextVar("tracing_kernels", default=False)
 
@@ -31,42 +39,119 @@ def is_tracing() -> bool:
     return _TRACING.get()
 
 
+def current_stream(device: int) -> int:
+    # The public way builds an object, which takes a few microseconds.
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 class Launch:
-    """A kernel with everything fixed but its tensors, which come first in its signature."""
+    """A kernel with everything fixed but its tensors, which come first in its signature.
+
+    It keeps the code that Triton chose for the first call, so dtypes and alignment must not change.
+    """
 
     def __init__(self, kernel: Any, grid: Sizes, *scalars: Any, **options: Any) -> None:
         self.kernel, self.scalars, self.options = kernel, scalars, options
         self.grid = (*grid, 1, 1)[:3]
-        self._runners: dict[tuple[Any, ...], Callable[..., None]] = {}
+        self._again: Fill | None = None
 
     def __call__(self, *tensors: Any) -> None:
-        if _TRACING.get():
+        if self._again is not None:
+            self._again(tensors)
+        elif _TRACING.get():
             # Inductor would take other options for arguments of the kernel.
             options = {k: v for k, v in self.options.items() if k in ("num_warps", "num_stages")}
             torch.library.wrap_triton(self.kernel)[self.grid](*tensors, *self.scalars, **options)
-            return
-        device = tensors[0].get_device()
-        if device >= 0 and device != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                self(*tensors)
-            return
-        arguments, kinds = list(tensors), [device]
-        for index, tensor in enumerate(tensors):
-            if isinstance(tensor, Tensor):
-                arguments[index] = address = tensor.data_ptr()
-                kinds += (index, tensor.dtype, address % 16)
-        # Triton specialises on no more than this, and takes several times as long to find it out.
-        key = tuple(kinds)
-        if runner := self._runners.get(key):
-            runner(*arguments, *self.scalars)
         elif compiled := self.kernel[self.grid](*tensors, *self.scalars, **self.options):
-            self._runners[key] = compiled[self.grid]  # the interpreter returns nothing
+            self._again = self._repeater(compiled, tensors)  # The interpreter returns nothing.
+
+    def _repeater(self, compiled: Any, example: Sequence[Any]) -> Fill:
+        from triton import knobs
+
+        grid, scalars, device = self.grid, self.scalars, torch.cuda.current_device()
+        run, watched, runtime = compiled.run, compiled[grid], knobs.runtime
+        unwatched = (compiled.function, compiled.packed_metadata, None, None, None)
+        # Given a tensor and not its address, Triton asks the driver whose memory it is.
+        pointers = [index for index, each in enumerate(example) if isinstance(each, Tensor)]
+
+        def again(tensors: Sequence[Any]) -> None:
+            arguments = [*tensors, *scalars]
+            for index in pointers:
+                arguments[index] = arguments[index].data_ptr()
+            hook = runtime.launch_enter_hook
+            if getattr(hook, "calls", hook):  # A profiler such as Proton is listening.
+                watched(*arguments)
+            else:
+                run(*grid, current_stream(device), *unwatched, *arguments)
+
+        return again
 
 
-def remembered(plan: Callable[..., Plan]) -> Callable[..., Plan]:
-    """Cache a function from sizes and options to launches. Symbolic sizes bypass the cache."""
-    cached = functools.lru_cache(maxsize=1024)(plan)
-    return functools.wraps(plan)(lambda *args: (plan if _TRACING.get() else cached)(*args))
+def do_nothing(*_: Any) -> None:
+    """The ``Fill`` of an empty result."""
+
+
+def rearranging(
+    arrange: Callable[..., Sequence[Any]], prepare: Callable[..., Fill], *tensors: Any
+) -> Fill:
+    """Prepare for ``arrange(*tensors)``. Where that gives views, later calls need not make them."""
+    arranged = arrange(*tensors)
+    fill = prepare(*arranged)
+    if not _TRACING.get() and all(
+        new is old or new.data_ptr() == old.data_ptr()
+        for new, old in zip(arranged, tensors, strict=True)
+    ):
+        return fill
+    return lambda *given: fill(*arrange(*given))
+
+
+def allocator(example: Tensor) -> Callable[[], Tensor]:
+    """Makes new tensors with the sizes, strides, dtype and device of ``example``."""
+    layout = tuple(example.shape), example.stride()
+    # In deterministic mode PyTorch fills new memory, which the shortcut would not.
+    if example.is_cuda and not (_TRACING.get() or torch.are_deterministic_algorithms_enabled()):
+        # As Inductor's own code does: it passes by the dispatcher, and uses the current device.
+        guards: Any = torch._C._dynamo.guards
+        return functools.partial(guards._empty_strided_cuda, *layout, example.dtype)
+    return functools.partial(
+        torch.empty_strided, *layout, dtype=example.dtype, device=example.device
+    )
+
+
+def filling(example: Tensor, fill: Fill) -> Callable[..., Tensor]:
+    """A function of the operands that returns a new tensor like ``example``, filled."""
+    new = allocator(example)
+
+    def run(*operands: Any) -> Tensor:
+        fill(out := new(), *operands)
+        return out
+
+    return run
+
+
+def through_dense(prepare: Callable[..., Fill], out: Tensor, *operands: Any) -> Fill:
+    """Fill a contiguous tensor in place of ``out``, and copy that."""
+    dense = out.new_empty(out.shape)
+    run = filling(dense, prepare(dense, *operands))
+
+    def fill(out: Tensor, *operands: Any) -> None:
+        out.copy_(run(*operands))
+
+    return fill
+
+
+def describer(example: Tensor, block: Sequence[int]) -> Callable[[Tensor], Any]:
+    """Makes TMA descriptors that read a tensor's memory as ``example`` reads its own."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    fields = {**vars(TensorDescriptor.from_tensor(example, list(block))), "base": None}
+
+    def describe(tensor: Tensor) -> Any:
+        descriptor = object.__new__(TensorDescriptor)  # Its checks have passed on the example.
+        vars(descriptor).update(fields, base=tensor)
+        return descriptor
+
+    return describe
 
 
 def broadcast_steps(shape: Sizes, strides: Sizes, rank: int) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launch, Sizes, broadcast_steps, ceil_div, power_of_2, remembered
+from .launch import Fill, Launch, broadcast_steps, ceil_div, do_nothing, power_of_2
 
 PAIRS_PER_PROGRAM = 1024
 
@@ -57,23 +57,17 @@ def rope_kernel(
     tl.store(out + HALF, high.to(dtype), inside)
 
 
-def rotate(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    """Fill ``out``, which is dense with its last dimension innermost."""
-    if out.numel() != 0:
-        launch = _plan(x.shape, out.stride(), x.stride(), cos.shape, cos.stride(), sin.stride())
-        launch(out, x, cos, sin)
-
-
-@remembered
-def _plan(
-    shape: Sizes, out: Sizes, x: Sizes, angles_shape: Sizes, cos: Sizes, sin: Sizes
-) -> Launch:
-    """``out``, ``x``, ``cos`` and ``sin`` are strides."""
-    order = sorted(range(len(shape) - 1), key=lambda dim: -out[dim])
+def prepare(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Fill:
+    """``out`` is dense, with its last dimension innermost."""
+    if out.numel() == 0:
+        return do_nothing
+    shape = x.shape
+    order = sorted(range(len(shape) - 1), key=lambda dim: -out.stride()[dim])
     absent = 3 - len(order)
     sizes = [1] * absent + [shape[dim] for dim in order]
+    angles = [broadcast_steps(each.shape, each.stride(), len(shape)) for each in (cos, sin)]
     steps = []
-    for strides in (x, *(broadcast_steps(angles_shape, given, len(shape)) for given in (cos, sin))):
+    for strides in (x.stride(), *angles):
         steps += [0] * absent + [strides[dim] for dim in order] + [strides[-1]]
     half = int(shape[-1]) // 2
     block = power_of_2(half)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .launch import Launch, ceil_div, is_hopper, power_of_2, remembered
+from .launch import Fill, Launch, ceil_div, is_hopper, power_of_2, rearranging
 from .rowwise import rowwise_kernel
 
 WIDEST_ROW_IN_REGISTERS = 32768
@@ -50,77 +51,72 @@ def _quantizer(scheme: Any) -> tuple[Any, ...]:
     )
 
 
-def transform_rows(
+class Stages(NamedTuple):
+    """What the kernel does, besides what the presence of a tensor says."""
+
+    norm: str | None = None
+    eps: float = 0.0
+    activation: str | None = None
+    scheme: Any = None
+
+
+def prepare(stages: Stages, *tensors: Tensor | None) -> Fill:
+    """The tensors are the kernel's, up to ``scales``. Those that it writes are contiguous."""
+    return rearranging(_as_matrices, functools.partial(_prepare_matrices, stages), *tensors)
+
+
+def _as_matrices(out: Tensor, x: Tensor, other: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+    """An operand is copied only if its rows are unevenly spaced."""
+    shape = math.prod(x.shape[:-1]), x.shape[-1]
+    return out, x.reshape(shape), None if other is None else other.reshape(shape), *rest
+
+
+def _prepare_matrices(
+    stages: Stages,
     out: Tensor,
     x: Tensor,
-    *,
-    residual: Tensor | None = None,
-    total: Tensor | None = None,
-    norm: str | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 0.0,
-    up: Tensor | None = None,
-    activation: str | None = None,
-    scheme: Any = None,
-    static_scale: Tensor | None = None,
-    scales: Tensor | None = None,
-) -> None:
-    """Fill ``out``, and ``total`` and ``scales`` where given. All three are contiguous."""
-    *leading, width = x.shape
-    rows, width = math.prod(leading), int(width)
-    x, *x_steps = _as_matrix(x, rows, width)
-    other, *other_steps = _as_matrix(residual if up is None else up, rows, width)
-    steps = (*x_steps, *other_steps, _step(weight), _step(bias))
-    launches, amax_count = _plan(
-        rows, width, steps, eps, norm, activation, scheme, is_hopper(x.device)
-    )
-    amax = None if amax_count is None else x.new_zeros(amax_count, dtype=torch.int32)
-    for launch in launches:
-        launch(out, x, other, total, weight, bias, static_scale, scales, amax)
-
-
-@remembered
-def _plan(
-    rows: int,
-    width: int,
-    steps: tuple[int, ...],
-    eps: float,
-    norm: str | None,
-    activation: str | None,
-    scheme: Any,
-    hopper: bool,
-) -> tuple[list[Launch], int | None]:
-    """The launches, and how many maxima the first gathers for the second, if there are two."""
+    other: Tensor | None,
+    total: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *_: Tensor | None,
+) -> Fill:
+    norm, eps, activation, scheme = stages
+    rows, width = x.shape[0], int(x.shape[1])
+    steps = (*_steps(x, width), *_steps(other, width), _step(weight), _step(bias))
     quantizer = _quantizer(scheme)
     scaling = quantizer[0]
     whole_rows = norm is not None or (scaling == "token" and width <= WIDEST_ROW_IN_REGISTERS)
     tile = choose_tile(max(width, 128 if scaling == "group128" else 1), whole_rows)
-    amax_count = {"tensor": 1, "token": None if whole_rows else rows}.get(scaling)
     # An empty input still has a scale to write, so there is always one program.
     down = (ceil_div(rows, tile.rows) or 1) if isinstance(rows, int) else rows // tile.rows + 1
     across = ceil_div(width, tile.block) or 1
     # As a float it is no constant to Triton, so that each layer's does not compile again.
     zero_point = 0.0 if scheme is None else float(scheme.zero_point)
-    launches = [
+    gather, finish = (
         Launch(
             rowwise_kernel, (down * across,), rows, width, *steps, float(eps), zero_point,
-            tile.rows, tile.block, across > 1, norm, activation, gather_amax, hopper, *quantizer,
-            num_warps=tile.warps, maxnreg=tile.registers,
+            tile.rows, tile.block, across > 1, norm, activation, gathers, is_hopper(x.device),
+            *quantizer, num_warps=tile.warps, maxnreg=tile.registers,
         )
-        for gather_amax in ((False,) if amax_count is None else (True, False))
-    ]  # fmt: skip
-    return launches, amax_count
+        for gathers in (True, False)
+    )  # fmt: skip
+    maxima = {"tensor": 1, "token": None if whole_rows else rows}.get(scaling)
+    if maxima is None:
+        return lambda *tensors: finish(*tensors, None)
+
+    def fill(*tensors: Any) -> None:
+        amax = tensors[0].new_zeros(maxima, dtype=torch.int32)
+        gather(*tensors, amax)
+        finish(*tensors, amax)
+
+    return fill
 
 
-def _as_matrix(tensor: Tensor | None, rows: int, width: int) -> tuple[Any, ...]:
-    """A tensor with its row and column steps. It is copied only if its rows are unevenly spaced."""
-    if tensor is None:
-        return None, 0, 0
-    if tensor.is_contiguous():
-        return tensor, width, 1
-    matrix = tensor.reshape(rows, width)
-    return matrix, *matrix.stride()
+def _steps(matrix: Tensor | None, width: int) -> tuple[Any, ...]:
+    if matrix is None:
+        return 0, 0
+    return (width, 1) if matrix.is_contiguous() else matrix.stride()
 
 
 def _step(vector: Tensor | None) -> int:

@@ -7,14 +7,17 @@ kernel takes everything that it would refuse: int8, other results, any size and 
 # Triton gives annotations a meaning of its own, so kernels leave their tensors unannotated.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Launch, ceil_div, is_aligned, is_hopper, remembered
+from .launch import Fill, Launch, ceil_div, do_nothing, filling, is_aligned, is_hopper, rearranging
 
 # Rows, columns and terms of a tile, warps, stages.
 HOPPER_TILE = (128, 128, 128, 8, 3)
@@ -24,7 +27,7 @@ PORTABLE_TILE = (64, 128, 64, 4, 3)
 # fmt: off
 @triton.jit(do_not_specialize=["row_count"])
 def scaled_matmul_kernel(
-    out, a, b, a_scale, b_scale, bias, row_count, column_count, term_count,
+    out, a, a_scale, b, b_scale, bias, row_count, column_count, term_count,
     a_row_step, a_step, b_row_step, b_step, a_scale_step, b_scale_step, bias_step,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr, FAST: tl.constexpr,
 ):
@@ -58,52 +61,70 @@ def scaled_matmul_kernel(
     tl.store(out, result.to(out.dtype.element_ty), in_rows & in_columns)
 
 
-def scaled_matmul(
+def prepare(out: Tensor, fast_accum: bool, *operands: Any) -> Callable[..., Tensor]:
+    """A function from the codes, their scale, the weight, its scale and the bias to an ``out``."""
+    if out.numel() == 0:
+        return filling(out, do_nothing)
+    matrices = _as_matrices(out, *operands)[1:]
+    if out.dtype == torch.bfloat16 and _suits_scaled_mm(*matrices):
+        return _scaled_mm(out.shape, fast_accum, *matrices)
+    prepare_kernel = functools.partial(_prepare_kernel, fast_accum)
+    return filling(out, rearranging(_as_matrices, prepare_kernel, out, *operands))
+
+
+def _as_matrices(
+    out: Tensor, codes: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Any
+) -> tuple[Any, ...]:
+    codes = codes.reshape(math.prod(codes.shape[:-1]), codes.shape[-1])
+    return out, codes, scale.reshape(-1, 1), weight, weight_scale.reshape(1, -1), bias
+
+
+def _prepare_kernel(
+    fast_accum: bool,
+    out: Tensor,
     codes: Tensor,
     scale: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-) -> Tensor:
-    *leading, terms = codes.shape
-    rows, columns = math.prod(leading), weight.shape[0]
-    if rows == 0 or columns == 0:
-        return codes.new_empty((*leading, columns), dtype=out_dtype)
-    codes = codes.reshape(rows, terms)
-    scale, weight_scale = scale.reshape(-1, 1), weight_scale.reshape(1, -1)
-    if out_dtype == torch.bfloat16 and _suits_scaled_mm(codes, scale, weight, weight_scale, bias):
-        if scale.numel() > 1 or weight_scale.numel() > 1:
-            scale, weight_scale = _dense(scale, rows, 1), _dense(weight_scale, 1, columns)
-        out = torch._scaled_mm(
-            codes, weight.t(), scale, weight_scale, bias, None, out_dtype, fast_accum
-        )
-        return out.view(*leading, columns)
-
-    out = codes.new_empty((*leading, columns), dtype=out_dtype)
-    steps = (
-        *codes.stride(),
-        *weight.stride(),
-        scale.expand(rows, 1).stride(0),
-        weight_scale.expand(1, columns).stride(1),
-        0 if bias is None else bias.stride(0),
-    )
-    launch = _plan(rows, columns, terms, steps, fast_accum, is_hopper(out.device))
-    launch(out, codes, weight, scale, weight_scale, bias)
-    return out
-
-
-@remembered
-def _plan(
-    rows: int, columns: int, terms: int, steps: tuple[int, ...], fast_accum: bool, hopper: bool
-) -> Launch:
-    *tile, warps, stages = HOPPER_TILE if hopper else PORTABLE_TILE
+) -> Fill:
+    (rows, terms), columns = codes.shape, weight.shape[0]
+    *tile, warps, stages = HOPPER_TILE if is_hopper(out.device) else PORTABLE_TILE
     return Launch(
         scaled_matmul_kernel, (ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]),),
-        rows, columns, terms, *steps, *tile, fast_accum,
+        rows, columns, terms, *codes.stride(), *weight.stride(),
+        scale.expand(rows, 1).stride(0), weight_scale.expand(1, columns).stride(1),
+        0 if bias is None else bias.stride(0), *tile, fast_accum,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
+
+
+def _scaled_mm(
+    shape: torch.Size,
+    fast_accum: bool,
+    codes: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    _: Tensor | None,
+) -> Callable[..., Tensor]:
+    (rows, terms), columns = codes.shape, weight.shape[0]
+    # It takes one scale for each matrix, or one for each row and each column.
+    down, across = (rows, columns) if scale.numel() > 1 or weight_scale.numel() > 1 else (1, 1)
+    are_dense = _is_dense(scale, down, 1) and _is_dense(weight_scale, 1, across)
+
+    def run(*operands: Any) -> Tensor:
+        codes, scale, weight, weight_scale, bias = operands
+        scale, weight_scale = scale.reshape(-1, 1), weight_scale.reshape(1, -1)
+        if not are_dense:
+            scale = scale.expand(down, 1).clone()
+            weight_scale = weight_scale.expand(1, across).clone()
+        return torch._scaled_mm(
+            codes.reshape(rows, terms), weight.t(), scale, weight_scale, bias, None,
+            torch.bfloat16, fast_accum,
+        ).view(*shape)  # fmt: skip
+
+    return run
 
 
 def _suits_scaled_mm(
@@ -122,5 +143,5 @@ def _suits_scaled_mm(
     )
 
 
-def _dense(scale: Tensor, *shape: int) -> Tensor:
-    return scale if scale.shape == shape and scale.is_contiguous() else scale.expand(shape).clone()
+def _is_dense(scale: Tensor, *shape: int) -> bool:
+    return scale.shape == shape and scale.is_contiguous()

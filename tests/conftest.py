@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from fxsurgery.ops.launching import forget_prepared
+
 # Test processes run side by side, and the tensors are small.
 torch.set_num_threads(1)
 
@@ -13,5 +15,6 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _fresh():
     torch.manual_seed(0)
+    forget_prepared()  # Tests pretend to other GPUs, and a prepared launch would remember.

@@ -26,13 +26,15 @@ class CustomOp:
     """An operator whose kernel runs on CUDA and whose reference runs everywhere else.
 
     The reference is plain PyTorch for any device and any floating dtype, float64 included:
-    it is also the truth in verification, and what a portable export inlines.
+    it is also the truth in verification, and what a portable export inlines. ``unfit`` takes
+    the operator's arguments, real or fake, and says why the kernel cannot, or gives None.
     """
 
     name: str
     overload: Any
     reference: Callable[..., Any]
     kernel: Callable[..., Any]
+    unfit: Callable[..., str | None]
     kernel_file: str | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +54,7 @@ def define_op(
     reference: Callable[..., Any],
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
+    unfit: Callable[..., str | None] = lambda *args, **kwargs: None,
     kernel_file: str | None = None,
     namespace: str = "fxsurgery",
 ) -> CustomOp:
@@ -80,7 +83,7 @@ def define_op(
     library.impl(short_name, run_kernel, "CUDA")
     torch.library.register_fake(name, fake, lib=library)
     overload = getattr(getattr(torch.ops, namespace), short_name).default
-    _DEFINED[name] = CustomOp(name, overload, reference, kernel, kernel_file)
+    _DEFINED[name] = CustomOp(name, overload, reference, kernel, unfit, kernel_file)
     return _DEFINED[name]
 
 

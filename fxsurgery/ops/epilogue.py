@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,19 @@ from torch import Tensor
 
 from fxsurgery.epilogue import Epilogue, EpilogueError, evaluate, generate, parse
 from fxsurgery.epilogue.expression import DTYPES, Kind
-from fxsurgery.kernels.launch import is_aligned, is_tracing
-from fxsurgery.ops.custom_op import define_op
+from fxsurgery.kernels.launch import (
+    Fill,
+    allocator,
+    do_nothing,
+    is_aligned,
+    is_tracing,
+    rearranging,
+)
+from fxsurgery.ops.launching import Run, define_builtin
 from fxsurgery.ops.preconditions import (
     ADA,
     AMPERE,
     FLOATS,
-    OperandError,
     broadcasts_to,
     choice_unfit,
     device_unfit,
@@ -29,8 +35,6 @@ from fxsurgery.ops.preconditions import (
 BACKENDS = ("auto", "triton", "cutedsl")
 _FP8 = torch.float8_e4m3fn
 _MOST_ELEMENTS_ALONG_AN_AXIS = 2**31 - 2**16  # The kernels count rows and columns in int32.
-_MOST_REMEMBERED_CALLS = 4096
-_LAUNCHERS: dict[tuple[Any, ...], Callable[..., None]] = {}
 
 
 def linear_epilogue_unfit(
@@ -128,67 +132,53 @@ def _fake(
     return [x.new_empty(shape, dtype=output.dtype) for output in parsed.outputs]
 
 
-def _kernel(
+def _prepare(
     x: Tensor,
     weight: Tensor,
     inputs: Sequence[Tensor],
     epilogue: str,
     backend: str = "auto",
     fast_accum: bool = True,
-) -> list[Tensor]:
-    operands = (x, weight, *inputs)
-    facts = [(each.shape, each.dtype, each.device) for each in operands]
-    key = (epilogue, backend, fast_accum, weight.stride(), *facts)
-    is_real = not is_tracing()  # Symbolic sizes cannot be keys.
-    launch = _LAUNCHERS.get(key) if is_real else None
-    if launch is None:
-        if reason := linear_epilogue_unfit(x, weight, inputs, epilogue, backend):
-            raise OperandError(f"fxsurgery::linear_epilogue cannot run: {reason}.")
-        launch = _launcher(x, weight, inputs, parse(epilogue), backend, fast_accum)
-        if len(_LAUNCHERS) >= _MOST_REMEMBERED_CALLS:
-            _LAUNCHERS.clear()
-        if is_real:
-            _LAUNCHERS[key] = launch
-    outputs = _fake(x, weight, inputs, epilogue)
-    if outputs[0].numel() != 0:
-        launch(outputs, x, weight, inputs)
-    return outputs
-
-
-def _launcher(
-    x: Tensor,
-    weight: Tensor,
-    inputs: Sequence[Tensor],
-    epilogue: Epilogue,
-    backend: str,
-    fast_accum: bool,
-) -> Callable[..., None]:
+) -> Run:
+    parsed, outputs = parse(epilogue), _fake(x, weight, inputs, epilogue)
     if is_tracing() or x.shape[-1] == 0:  # AOTInductor can hold Triton kernels only.
         backend = "triton"
     elif backend == "auto":
-        backend = "cutedsl" if _cutedsl_is_faster(x, weight, inputs, epilogue) else "triton"
-    from fxsurgery.kernels import cutedsl_launch
+        backend = "cutedsl" if _cutedsl_is_faster(x, weight, inputs, parsed) else "triton"
+    shape, count = outputs[0].shape, len(outputs)
+    rows = math.prod(shape[:-1])
 
-    gemm: Callable[..., None] = cutedsl_launch.gemm
-    if backend == "triton":
+    def arrange(x: Tensor, weight: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        read = zip(others[count:], parsed.kinds, strict=True)
+        return (
+            _dense(x.reshape(rows, x.shape[-1])),
+            _dense(weight) if backend == "cutedsl" else weight,
+            *(output.view(rows, shape[-1]) for output in others[:count]),
+            *(_flat(tensor, kind, shape) for tensor, kind in read),
+        )
+
+    def prepare(x: Tensor, weight: Tensor, *others: Tensor) -> Fill:
+        source = _source(epilogue, backend)
+        given = others[:count], x, weight, others[count:], parsed.kinds, parsed.gated, source
+        if backend == "cutedsl":
+            from fxsurgery.kernels import cutedsl_launch
+
+            return cutedsl_launch.prepare(*given)
         from fxsurgery.kernels import gemm_launch
 
-        gemm = functools.partial(gemm_launch.gemm, fast_accum=fast_accum)
-    source, kinds, gated = _source(str(epilogue), backend), epilogue.kinds, epilogue.gated
+        return gemm_launch.prepare(*given, fast_accum)
 
-    def launch(outputs: list[Tensor], x: Tensor, weight: Tensor, inputs: list[Tensor]) -> None:
-        shape = outputs[0].shape
-        rows = math.prod(shape[:-1])
-        matrices = [output.view(rows, shape[-1]) for output in outputs]
-        flat = [_flat(each, kind, shape) for each, kind in zip(inputs, kinds, strict=True)]
-        x = _dense(x.reshape(rows, x.shape[-1]))
-        if backend == "triton":
-            gemm(matrices, x, weight, flat, kinds, gated, source)
-            return
-        with torch.cuda.device(x.device):
-            gemm(matrices, x, _dense(weight), flat, kinds, gated, source)
+    fill: Fill = do_nothing
+    if outputs[0].numel() != 0:
+        fill = rearranging(arrange, prepare, x, weight, *outputs, *inputs)
+    allocators = [allocator(output) for output in outputs]
 
-    return launch
+    def run(x: Tensor, weight: Tensor, inputs: Sequence[Tensor], *_: Any) -> list[Tensor]:
+        outputs = [new() for new in allocators]
+        fill(x, weight, *outputs, *inputs)
+        return outputs
+
+    return run
 
 
 def _cutedsl_is_faster(
@@ -229,11 +219,12 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if suits else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-linear_epilogue = define_op(
+linear_epilogue = define_builtin(
     "linear_epilogue(Tensor x, Tensor weight, Tensor[] inputs, str epilogue,"
     ' str backend="auto", bool fast_accum=True) -> Tensor[]',
     reference=_reference,
-    kernel=_kernel,
+    unfit=linear_epilogue_unfit,
+    prepare=_prepare,
     fake=_fake,
     kernel_file="gemm.py",
 )

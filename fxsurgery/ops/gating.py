@@ -8,16 +8,9 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxsurgery.ops.custom_op import define_op
-from fxsurgery.ops.layout import empty_rows
-from fxsurgery.ops.preconditions import checked, choice_unfit, device_unfit, rows_unfit
-from fxsurgery.ops.quantization import (
-    Quantized,
-    empty_quantized,
-    quantize_reference,
-    quantize_rows,
-    quantize_unfit,
-)
+from fxsurgery.ops.preconditions import choice_unfit, device_unfit, rows_unfit
+from fxsurgery.ops.quantization import Quantized, quantize_reference, quantize_unfit
+from fxsurgery.ops.rows import define_row_op
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -46,42 +39,20 @@ def _gated_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return _ACTIVATIONS[activation](gate) * up
 
 
-@checked(gated_unfit)
-def _gated_kernel(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    from fxsurgery.kernels.rowwise_launch import transform_rows
-
-    out = empty_rows(gate)
-    transform_rows(out, gate, up=up, activation=activation)
-    return out
-
-
-gated = define_op(
-    "gated(Tensor gate, Tensor up, str activation) -> Tensor",
-    reference=_gated_reference,
-    kernel=_gated_kernel,
-    fake=empty_rows,
-    kernel_file="rowwise.py",
-)
-
-
 def _quantized_reference(
     gate: Tensor, up: Tensor, scale: Tensor | None, activation: str, scheme: str
 ) -> Quantized:
     return quantize_reference(_gated_reference(gate, up, activation), scale, scheme)
 
 
-@checked(gated_quantize_unfit)
-def _quantized_kernel(
-    gate: Tensor, up: Tensor, scale: Tensor | None, activation: str, scheme: str
-) -> Quantized:
-    return quantize_rows(gate, scale, scheme, up=up, activation=activation)
-
-
-gated_quantize = define_op(
+gated = define_row_op(
+    "gated(Tensor gate, Tensor up, str activation) -> Tensor",
+    reference=_gated_reference,
+    unfit=gated_unfit,
+)
+gated_quantize = define_row_op(
     "gated_quantize(Tensor gate, Tensor up, Tensor? scale, str activation, str scheme)"
     " -> (Tensor, Tensor)",
     reference=_quantized_reference,
-    kernel=_quantized_kernel,
-    fake=lambda gate, up, scale, activation, scheme: empty_quantized(gate, scale, scheme),
-    kernel_file="rowwise.py",
+    unfit=gated_quantize_unfit,
 )

@@ -28,8 +28,3 @@ def _example(stride: Any) -> int:
         return stride.node.hint
     expression = stride.node.expr
     return int(expression.subs(dict.fromkeys(expression.free_symbols, 1024)))
-
-
-def empty_rows(x: Tensor, *_: Any, **__: Any) -> Tensor:
-    """The contiguous result of a row-wise operator whose first operand is ``x``."""
-    return x.new_empty(x.shape)

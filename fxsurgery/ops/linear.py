@@ -5,12 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fxsurgery.ops.custom_op import define_op
+from fxsurgery.ops.launching import Run, define_builtin
 from fxsurgery.ops.preconditions import (
     ADA,
     AMPERE,
     FLOATS,
-    checked,
     device_unfit,
     floats_unfit,
     known,
@@ -81,8 +80,7 @@ def _fake(
     return codes.new_empty((*codes.shape[:-1], weight_codes.shape[0]), dtype=out_dtype)
 
 
-@checked(scaled_linear_unfit)
-def _kernel(
+def _prepare(
     codes: Tensor,
     scale: Tensor,
     weight_codes: Tensor,
@@ -90,17 +88,20 @@ def _kernel(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     fast_accum: bool = True,
-) -> Tensor:
-    from fxsurgery.kernels.scaled_matmul import scaled_matmul
+) -> Run:
+    from fxsurgery.kernels import scaled_matmul
 
-    return scaled_matmul(codes, scale, weight_codes, weight_scale, bias, out_dtype, fast_accum)
+    operands = codes, scale, weight_codes, weight_scale, bias
+    run = scaled_matmul.prepare(_fake(*operands, out_dtype), fast_accum, *operands)
+    return lambda *args: run(*args[:5])
 
 
-scaled_linear = define_op(
+scaled_linear = define_builtin(
     "scaled_linear(Tensor codes, Tensor scale, Tensor weight_codes, Tensor weight_scale,"
     " Tensor? bias, ScalarType out_dtype, bool fast_accum=True) -> Tensor",
     reference=_reference,
-    kernel=_kernel,
+    unfit=scaled_linear_unfit,
+    prepare=_prepare,
     fake=_fake,
     kernel_file="scaled_matmul.py",
 )

@@ -10,17 +10,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxsurgery.ops.custom_op import CustomOp, define_op
-from fxsurgery.ops.layout import empty_rows
 from fxsurgery.ops.preconditions import (
-    checked,
     choice_unfit,
     device_unfit,
     floats_unfit,
@@ -28,12 +23,8 @@ from fxsurgery.ops.preconditions import (
     rows_unfit,
     same_shape,
 )
-from fxsurgery.ops.quantization import (
-    empty_quantized,
-    quantize_reference,
-    quantize_rows,
-    quantize_unfit,
-)
+from fxsurgery.ops.quantization import quantize_reference, quantize_unfit
+from fxsurgery.ops.rows import define_row_op
 
 MAX_WIDTH = 32768  # a row stays in registers
 _GAINS = ("after_cast", "before_cast", "one_plus")
@@ -113,87 +104,52 @@ def _quantized_reference(
     return quantize_reference(_rms_reference(x, weight, eps, gain), scale, scheme)
 
 
-def _norm_kernel(x: Tensor, weight: Tensor | None, eps: float, gain: str, **stages: Any) -> Tensor:
-    from fxsurgery.kernels.rowwise_launch import transform_rows
-
-    out = empty_rows(x)
-    transform_rows(out, x, norm=gain, weight=weight, eps=eps, **stages)
-    return out
-
-
-def _layer_kernel(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return _norm_kernel(x, weight, eps, "layer", bias=bias)
+def _added_reference(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, gain: str
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _rms_reference(total, weight, eps, gain), total
 
 
-def _quantized_kernel(
+def _added_quantized_reference(
     x: Tensor,
+    residual: Tensor,
     weight: Tensor | None,
     scale: Tensor | None,
     eps: float,
     gain: str,
     scheme: str,
-    **stages: Any,
-) -> tuple[Tensor, Tensor]:
-    return quantize_rows(x, scale, scheme, norm=gain, weight=weight, eps=eps, **stages)
+) -> tuple[Tensor, Tensor, Tensor]:
+    normed, total = _added_reference(x, residual, weight, eps, gain)
+    return *quantize_reference(normed, scale, scheme), total
 
 
-def _after_add(norm: CustomOp, schema: str, unfit: Callable[..., str | None]) -> CustomOp:
-    """``norm`` on ``x + residual``, with that sum as a last output."""
-    quantizes = norm is rms_norm_quantize
-
-    def with_sum(results: Any, total: Tensor) -> tuple[Tensor, ...]:
-        return (*results, total) if quantizes else (results, total)
-
-    def reference(x: Tensor, residual: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        total = x + residual
-        return with_sum(norm.reference(total, *args, **kwargs), total)
-
-    def fake(x: Tensor, residual: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        results = empty_quantized(x, None, args[-1]) if quantizes else empty_rows(x)
-        return with_sum(results, empty_rows(x))
-
-    @checked(unfit)
-    def kernel(x: Tensor, residual: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        total = empty_rows(x)
-        run: Callable[..., Any] = _quantized_kernel if quantizes else _norm_kernel
-        return with_sum(run(x, *args, residual=residual, total=total), total)
-
-    return define_op(
-        schema, reference=reference, kernel=kernel, fake=fake, kernel_file="rowwise.py"
-    )
-
-
-layer_norm = define_op(
+layer_norm = define_row_op(
     "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
     reference=_layer_reference,
-    kernel=checked(layer_norm_unfit)(_layer_kernel),
-    fake=empty_rows,
-    kernel_file="rowwise.py",
+    unfit=layer_norm_unfit,
+    norm="layer",
 )
-rms_norm = define_op(
+rms_norm = define_row_op(
     "rms_norm(Tensor x, Tensor? weight, float eps, str gain) -> Tensor",
     reference=_rms_reference,
-    kernel=checked(rms_norm_unfit)(_norm_kernel),
-    fake=empty_rows,
-    kernel_file="rowwise.py",
+    unfit=rms_norm_unfit,
 )
-rms_norm_quantize = define_op(
+rms_norm_quantize = define_row_op(
     "rms_norm_quantize(Tensor x, Tensor? weight, Tensor? scale, float eps, str gain, str scheme)"
     " -> (Tensor, Tensor)",
     reference=_quantized_reference,
-    kernel=checked(rms_norm_quantize_unfit)(_quantized_kernel),
-    fake=lambda x, weight, scale, eps, gain, scheme: empty_quantized(x, scale, scheme),
-    kernel_file="rowwise.py",
+    unfit=rms_norm_quantize_unfit,
 )
-add_rms_norm = _after_add(
-    rms_norm,
+add_rms_norm = define_row_op(
     "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, str gain)"
     " -> (Tensor, Tensor)",
-    add_rms_norm_unfit,
+    reference=_added_reference,
+    unfit=add_rms_norm_unfit,
 )
-add_rms_norm_quantize = _after_add(
-    rms_norm_quantize,
+add_rms_norm_quantize = define_row_op(
     "add_rms_norm_quantize(Tensor x, Tensor residual, Tensor? weight, Tensor? scale, float eps,"
     " str gain, str scheme) -> (Tensor, Tensor, Tensor)",
-    add_rms_norm_quantize_unfit,
+    reference=_added_quantized_reference,
+    unfit=add_rms_norm_quantize_unfit,
 )

@@ -1,9 +1,8 @@
-"""Pieces of the ``*_unfit`` checks. Each gives a reason or None, and none adds a shape guard."""
+"""Pieces of the operators' checks. Each gives a reason or None, and none adds a shape guard."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from fxsurgery.errors import SurgeryError
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 AMPERE = (8, 0)
 ADA = (8, 9)
-_REAL = (Tensor, torch.nn.Parameter)
-_MOST_REMEMBERED_CALLS = 4096
 
 
 class OperandError(SurgeryError):
@@ -73,28 +70,3 @@ def device_unfit(*tensors: Tensor | None, needs: tuple[int, int] = AMPERE) -> st
             f"this GPU has {has[0]}.{has[1]}"
         )
     return None
-
-
-def checked(unfit: Callable[..., str | None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make a kernel raise on operands that it would misread. Passed checks are remembered."""
-
-    def decorate(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        passed: set[tuple[Any, ...]] = set()
-
-        @functools.wraps(kernel)
-        def run(*args: Any) -> Any:
-            key = tuple([(a.shape, a.dtype, a.device) if type(a) in _REAL else a for a in args])
-            if key not in passed:
-                if reason := unfit(*args):
-                    name = unfit.__name__.removesuffix("_unfit")
-                    raise OperandError(f"fxsurgery::{name} cannot run: {reason}.")
-                if len(passed) >= _MOST_REMEMBERED_CALLS:
-                    passed.clear()
-                # A key that holds a tensor subclass would keep its memory alive.
-                if not any(isinstance(part, Tensor) for part in key):
-                    passed.add(key)
-            return kernel(*args)
-
-        return run
-
-    return decorate

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fxsurgery.ops.custom_op import define_op
 from fxsurgery.ops.preconditions import (
     ADA,
     AMPERE,
-    checked,
     device_unfit,
     floats_unfit,
     known,
     rows_unfit,
 )
+from fxsurgery.ops.rows import define_row_op
 from fxsurgery.ops.scheme import QuantScheme
 
 Quantized = tuple[Tensor, Tensor]
@@ -67,30 +64,8 @@ def _dynamic_scale(x: Tensor, how: QuantScheme, wide: torch.dtype) -> Tensor:
     return scale.clamp(min=how.scale_floor) if how.scale_floor else scale
 
 
-def empty_quantized(x: Tensor, scale: Tensor | None, scheme: str) -> Quantized:
-    how = QuantScheme.parse(scheme)
-    shape: tuple[Any, ...] = ()
-    if how.scaling == "token":
-        shape = (*x.shape[:-1], 1)
-    elif how.group_size:
-        shape = (*x.shape[:-1], x.shape[-1] // how.group_size)
-    return x.new_empty(x.shape, dtype=how.dtype), x.new_empty(shape, dtype=torch.float32)
-
-
-def quantize_rows(x: Tensor, scale: Tensor | None, scheme: str, **stages: Any) -> Quantized:
-    """Run the row kernel's ``stages`` on ``x`` and quantise what they give."""
-    from fxsurgery.kernels.rowwise_launch import transform_rows
-
-    codes, scales = empty_quantized(x, scale, scheme)
-    how = QuantScheme.parse(scheme)
-    transform_rows(codes, x, scheme=how, static_scale=scale, scales=scales, **stages)
-    return codes, scales
-
-
-quantize = define_op(
+quantize = define_row_op(
     "quantize(Tensor x, Tensor? scale, str scheme) -> (Tensor, Tensor)",
     reference=quantize_reference,
-    kernel=checked(quantize_unfit)(quantize_rows),
-    fake=empty_quantized,
-    kernel_file="rowwise.py",
+    unfit=quantize_unfit,
 )

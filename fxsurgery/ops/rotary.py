@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fxsurgery.ops.custom_op import define_op
+from fxsurgery.kernels.launch import filling
+from fxsurgery.ops.launching import Run, define_builtin
 from fxsurgery.ops.layout import empty_in_order_of
-from fxsurgery.ops.preconditions import broadcasts_to, checked, device_unfit, known, rows_unfit
+from fxsurgery.ops.preconditions import broadcasts_to, device_unfit, known, rows_unfit
 
 MAX_HEAD_SIZE = 1024
 
@@ -37,19 +38,18 @@ def _fake(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return empty_in_order_of(x, x.shape[-1])
 
 
-@checked(rope_unfit)
-def _kernel(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    from fxsurgery.kernels.rope import rotate
+def _prepare(x: Tensor, cos: Tensor, sin: Tensor) -> Run:
+    from fxsurgery.kernels import rope
 
     out = _fake(x, cos, sin)
-    rotate(out, x, cos, sin)
-    return out
+    return filling(out, rope.prepare(out, x, cos, sin))
 
 
-rope = define_op(
+rope = define_builtin(
     "rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
     reference=_reference,
-    kernel=_kernel,
+    unfit=rope_unfit,
+    prepare=_prepare,
     fake=_fake,
     kernel_file="rope.py",
 )

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxsurgery.ops.custom_op import define_op
+from fxsurgery.kernels.launch import filling
+from fxsurgery.ops.launching import Run, define_builtin
 from fxsurgery.ops.layout import empty_in_order_of
 from fxsurgery.ops.preconditions import (
     FLOATS,
     broadcasts_to,
-    checked,
     device_unfit,
     floats_unfit,
     known,
@@ -105,27 +105,27 @@ def _fake(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tens
     return empty_in_order_of(query, value.shape[-1])
 
 
-@checked(attention_unfit)
-def _kernel(
+def _prepare(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None = None,
     is_causal: bool = False,
     scale: float | None = None,
-) -> Tensor:
-    from fxsurgery.kernels.attention_launch import attend
+) -> Run:
+    from fxsurgery.kernels import attention_launch
 
     out = _fake(query, key, value)
-    attend(out, query, key, value, mask, is_causal, scale)
-    return out
+    run = filling(out, attention_launch.prepare(is_causal, scale, out, query, key, value, mask))
+    return lambda query, key, value, mask=None, *_: run(query, key, value, mask)
 
 
-attention = define_op(
+attention = define_builtin(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, bool is_causal=False,"
     " float? scale=None) -> Tensor",
     reference=_reference,
-    kernel=_kernel,
+    unfit=attention_unfit,
+    prepare=_prepare,
     fake=_fake,
     kernel_file="attention.py",
 )

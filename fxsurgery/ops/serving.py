@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxsurgery.ops.custom_op import CustomOp, define_op
+from fxsurgery.kernels.launch import through_dense
+from fxsurgery.ops.custom_op import CustomOp
 from fxsurgery.ops.gating import gated
-from fxsurgery.ops.preconditions import checked, device_unfit, known, rows_unfit, same_shape
+from fxsurgery.ops.launching import Run, define_builtin
+from fxsurgery.ops.preconditions import device_unfit, known, rows_unfit, same_shape
 from fxsurgery.ops.quantization import quantize_reference, quantize_unfit
 from fxsurgery.ops.scheme import QuantScheme
 
@@ -59,25 +61,26 @@ def _define(schema: str, unfit: Callable[..., str | None], *, packed: bool) -> C
             values if scale is None else quantize_reference(values, scale, str(_SCHEME))[0]
         )
 
-    @checked(unfit)
-    def kernel(result: Tensor, input: Tensor, scale: Tensor | None = None) -> None:
-        from fxsurgery.kernels.rowwise_launch import transform_rows
+    def tensors(result: Tensor, input: Tensor, scale: Tensor | None = None) -> tuple[Any, ...]:
+        operands = _halves(input) if packed else (input, None)
+        return result, *operands, None, None, None, scale, None
 
-        stages: dict[str, Any] = {} if scale is None else {"scheme": _SCHEME, "static_scale": scale}
-        if packed:
-            input, up = _halves(input)
-            stages.update(up=up, activation="silu")
-        if result.is_contiguous():
-            transform_rows(result, input, **stages)
-        else:
-            dense = result.new_empty(result.shape)
-            transform_rows(dense, input, **stages)
-            result.copy_(dense)
+    def prepare(result: Tensor, input: Tensor, scale: Tensor | None = None) -> Run:
+        from fxsurgery.kernels import rowwise_launch
 
-    return define_op(
+        if not result.is_contiguous():
+            return through_dense(prepare, result, input, scale)
+        stages = rowwise_launch.Stages(
+            activation="silu" if packed else None, scheme=None if scale is None else _SCHEME
+        )
+        fill = rowwise_launch.prepare(stages, *tensors(result, input, scale))
+        return lambda *args: fill(*tensors(*args))
+
+    return define_builtin(
         schema,
         reference=reference,
-        kernel=kernel,
+        unfit=unfit,
+        prepare=prepare,
         fake=lambda result, input, scale=None: None,
         kernel_file="rowwise.py",
     )

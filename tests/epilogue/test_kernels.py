@@ -27,13 +27,11 @@ def _seeded_and_mended(monkeypatch):
 
 
 def _mend_the_interpreter(monkeypatch):
-    """It has no CUDA maths library and no split products."""
+    """It has no CUDA maths library."""
     import numpy
     import triton.language as tl
     from triton.language.extra import libdevice
     from triton.runtime.interpreter import TensorHandle
-
-    from fxsurgery.kernels import gemm_launch
 
     def through(function):
         def call(*args):
@@ -48,7 +46,6 @@ def _mend_the_interpreter(monkeypatch):
     monkeypatch.setattr(libdevice, "fast_dividef", through(numpy.divide))
     monkeypatch.setattr(libdevice, "pow", through(numpy.power))
     monkeypatch.setattr(libdevice, "tanh", through(numpy.tanh))
-    monkeypatch.setattr(gemm_launch, "FLOAT32_PRECISION", "ieee")
 
 
 @pytest.fixture(params=["portable", "tma"])

@@ -10,6 +10,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from fxsurgery.kernels import attention_launch, rowwise_launch
 from fxsurgery.kernels.launch import Launch
+from fxsurgery.ops.launching import forget_prepared
 
 
 @contextmanager
@@ -25,6 +26,7 @@ def compiling_for(capability):
         options, *source = kernel._pack_args(backend, options, *bound)
         compiled.append(triton.compile(ASTSource(kernel, *source), target, options.__dict__))
 
+    forget_prepared()
     with (
         mock.patch.object(Launch, "__call__", compile_only),
         mock.patch.object(attention_launch, "is_hopper", lambda _: capability == 90),

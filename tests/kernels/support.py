@@ -22,12 +22,12 @@ def _mend_the_interpreter():
     from triton.language.extra import libdevice
     from triton.runtime import interpreter
 
-    from fxsurgery.kernels import attention_plan
+    from fxsurgery.kernels import attention_plan, gemm_launch
 
     # It has no CUDA maths library, overlapped launches or split products.
     libdevice.exp = lambda x: tl.exp(x)
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
-    attention_plan.FLOAT32_PRECISION = "ieee"
+    attention_plan.FLOAT32_PRECISION = gemm_launch.FLOAT32_PRECISION = "ieee"
 
     # Triton 3.6 takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses.
     patch = interpreter._patch_lang_tensor
@@ -52,6 +52,8 @@ def run(op, *args):
     # In this mode new tensors are filled with NaN, so an element left unwritten shows.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
+        if not INTERPRETED:
+            op(*args)  # Triton launches the first call, and we launch those after it.
         results = op.kernel(*args) if INTERPRETED else op(*args)
     finally:
         torch._C._set_deterministic_algorithms(False)

@@ -51,7 +51,8 @@ def launch(epilogue, x, weight, inputs):
     shape = (len(x) + 1, len(weight) // (1 + epilogue.gated))
     padded = [torch.full(shape, 77, dtype=each.dtype, device="cuda") for each in epilogue.outputs]
     outputs, source = [each[:-1] for each in padded], print_cutedsl(epilogue).source
-    cutedsl_launch.gemm(outputs, x, weight, inputs, epilogue.kinds, epilogue.gated, source)
+    given = outputs, x, weight, inputs, epilogue.kinds, epilogue.gated, source
+    cutedsl_launch.prepare(*given)(x, weight, *outputs, *inputs)
     return padded
 
 
@@ -82,7 +83,7 @@ def test_a_new_m_compiles_nothing():
     for m in (1, 128, 129, 300, 2048):
         given = arguments(epilogue, dtype, input_dtypes, m, 8192, 64)
         compare(launch(epilogue, *given), epilogue, *given)
-        compilations.add(cutedsl_launch._launcher.cache_info().misses)
+        compilations.add(cutedsl_launch._compiled.cache_info().misses)
     assert len(compilations) == 1
 
 
