@@ -99,6 +99,24 @@ def test_cuda_graphs_follow_inputs_sizes_and_state():
     assert module.position.item() == 5
 
 
+@pytest.mark.gpu
+def test_cuda_graphs_follow_the_weights_and_the_grad_mode():
+    x = torch.randn(2, 8, device="cuda")
+    module = fxs.Surgery(torch.nn.Linear(8, 8).eval().cuda(), (x,)).module(cuda_graph=True)
+    with torch.inference_mode():
+        module(x)
+    changes = [
+        lambda: module.weight.data.normal_(),
+        lambda: setattr(module.weight, "data", torch.randn_like(module.weight)),
+        lambda: setattr(module, "bias", torch.nn.Parameter(torch.randn_like(module.bias))),
+    ]
+    for change in changes:
+        change()
+        result = module(x.clone().requires_grad_())
+        assert not result.requires_grad
+        assert_same(result, torch.nn.functional.linear(x, module.weight, module.bias).detach())
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_cuda_graphs_without_a_gpu_say_so():
     s = fxs.Surgery(lambda x: x.sin(), (torch.randn(3),))

@@ -30,7 +30,7 @@ class ProgramModule(nn.Module):
         self._program = program
         self._calling = program.calling
         self._accepted: set[Any] = set()
-        self._lifted = runnable(program.graph_module)
+        self._lifted, self._device = runnable(program.graph_module), program.device
 
         weights = program.private_weights()
         names = [node.name for node in graphs.placeholders(program.graph)]
@@ -64,17 +64,20 @@ class ProgramModule(nn.Module):
         given = self._calling.flatten(args, kwargs)
         if not torch.compiler.is_compiling():
             self._check(given)
-        remaining = iter(given)
-        inputs = [next(remaining) if slot is None else slot[0][slot[1]] for slot in self._slots]
-        results = self._run(inputs)
+        results = self._run(given)
         if self._writes:
+            inputs = self._with_weights(given)
             with torch.no_grad():
                 for result, target in self._writes:
                     inputs[target].copy_(results[result])
         return pytree.tree_unflatten([results[i] for i in self._returned], self._calling.out_spec)
 
-    def _run(self, inputs: list[Any]) -> Sequence[Any]:
-        return self._lifted(*inputs)
+    def _run(self, given: list[Any]) -> Sequence[Any]:
+        return self._lifted(*self._with_weights(given))
+
+    def _with_weights(self, given: list[Any]) -> list[Any]:
+        remaining = iter(given)
+        return [next(remaining) if slot is None else slot[0][slot[1]] for slot in self._slots]
 
     def _check(self, given: list[Any]) -> None:
         key = tuple((v.shape, v.dtype) if isinstance(v, torch.Tensor) else repr(v) for v in given)
@@ -85,13 +88,15 @@ class ProgramModule(nn.Module):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         for dtype in {tensor.dtype for tensor in (*self.parameters(), *self.buffers())}:
-            if fn(torch.empty(0, dtype=dtype, device=self._program.device)).dtype != dtype:
+            if fn(torch.empty(0, dtype=dtype, device=self._device)).dtype != dtype:
                 raise SurgeryError(
                     "A captured graph has its dtypes built in, so its module cannot be cast. "
                     "Cast the model, then capture it."
                 )
-        device = fn(torch.empty(0, device=self._program.device)).device
+        device = fn(torch.empty(0, device=self._device)).device
         super()._apply(fn, recurse)
         held = next(iter([*self.parameters(), *self.buffers()]), None)
-        self._lifted = runnable(self._program.graph_module, device if held is None else held.device)
+        device = device if held is None else held.device
+        if device != self._device:
+            self._lifted, self._device = runnable(self._program.graph_module, device), device
         return self

@@ -47,6 +47,7 @@ class Calling:
     keywords: tuple[str, ...]
     parameters: tuple[str, ...] = ()
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    is_flat: bool = False  # No argument is a container.
 
     @classmethod
     def of(
@@ -57,7 +58,10 @@ class Calling:
         fixed: Mapping[str, Any] | None = None,
     ) -> Calling:
         args, kwargs = pytree.tree_unflatten(range(in_spec.num_leaves), in_spec)
-        return cls(in_spec, out_spec, len(args), tuple(kwargs), tuple(parameters), fixed or {})
+        is_flat = all(isinstance(each, int) for each in (*args, *kwargs.values()))
+        return cls(
+            in_spec, out_spec, len(args), tuple(kwargs), tuple(parameters), fixed or {}, is_flat
+        )
 
     @property
     def names(self) -> list[str]:
@@ -67,6 +71,8 @@ class Calling:
         return [*known, *unnamed, *self.keywords]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if self.is_flat and len(args) == self.positional and tuple(kwargs) == self.keywords:
+            return [*args, *kwargs.values()]  # The GPU waits for this, so the usual call is quick.
         names = self.names
         positions = [*names[: self.positional], *self.parameters[self.positional :]]
         if len(args) > len(positions):
