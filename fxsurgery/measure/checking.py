@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from torch.fx import Node
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.measure import probes
+from fxsurgery.measure.activations import Activations
 from fxsurgery.measure.compare import Distance
 from fxsurgery.measure.judge import SAME_FUNCTION, Fault, Finding, Trial
-from fxsurgery.measure.probes import Probe
 from fxsurgery.measure.running import NodeError, Runner, on_device
-from fxsurgery.measure.sides import Side, Sides, varying_nodes
+from fxsurgery.measure.sides import Side, Sides
 from fxsurgery.measure.verdict import Origin, Verdict, updated
 from fxsurgery.rewrite.step import Site, Step
 
@@ -92,13 +93,16 @@ class StepCheck:
 
     def __init__(self, index: int, step: Step, device: torch.device) -> None:
         self._index, self._step, self._device = index, step, device
-        self._varying = varying_nodes(step.before) if step.sites else set()
         self._forms_probed: set[Hashable] = set()
         self._probed: set[Site] = set()
         self.verdicts = {
             site: Verdict(index, step.name, site, "unchecked", "the run did not reach it")
             for site in step.sites
         }
+
+    @cached_property
+    def _activations(self) -> Activations:
+        return Activations(self._step.before)
 
     def visitor(
         self, label: str, inputs: Inputs, advance: Callable[[], object], *, after_failure: bool
@@ -121,20 +125,21 @@ class StepCheck:
         if finding.fault and sides.old.random and sides.new.random:
             self._check_without_dropout(sides, values, label, origin)
             return
-        self._record(site, finding, label, origin, is_real=True)
+        self._record(site, finding, label, origin)
         if finding.fault or site in self._probed:
             return
-        free = [i for i in sides.free(self._varying) if probes.can_vary(values[i])]
-        form = (sides.form, *free)
+        free = self._activations.free(sides, values)
+        form = (sides.form, *free.items())
         if not free or (finding.evidence and form in self._forms_probed):
             return
         sizes: tuple[float, ...] = ()
-        for probe in probes.PROBES:
+        for probe in probes.chosen(sides, values, free):
             drawn = probes.probed(probe, values, free)
             found = Trial(sides, drawn, self._device, probe, usual_sizes=sizes).judge()
             sizes = sizes or found.sizes
-            found.evidence &= probe is not probes.ZEROS
-            self._record(site, found, probe.name, _with_probe(origin, probe, free), is_real=False)
+            found.evidence &= "rounding" in probe.asks
+            again = dataclasses.replace(origin, probe=probe, free=free)
+            self._record(site, found, probe.name, again)
             if found.fault:
                 return
         self._probed.add(site)
@@ -155,19 +160,13 @@ class StepCheck:
                 limit = Distance(SAME_FUNCTION, math.inf)
                 finding.fault = finding.fault or Fault("function", problem, limit=limit)
             if finding.fault:
-                self._record(site, finding, f"{label}, without dropout", origin, is_real=True)
+                self._record(site, finding, f"{label}, without dropout", origin)
                 return
             reason += "; without dropout they agree"
         self.verdicts[site] = Verdict(self._index, self._step.name, site, "unchecked", reason)
 
-    def _record(
-        self, site: Site, finding: Finding, label: str, origin: Origin, *, is_real: bool
-    ) -> None:
-        self.verdicts[site] = updated(self.verdicts[site], finding, label, origin, is_real=is_real)
-
-
-def _with_probe(origin: Origin, probe: Probe, free: Sequence[int]) -> Origin:
-    return dataclasses.replace(origin, probe=probe, free=tuple(free))
+    def _record(self, site: Site, finding: Finding, label: str, origin: Origin) -> None:
+        self.verdicts[site] = updated(self.verdicts[site], finding, label, origin)
 
 
 def _rate_name(node: Node) -> str:

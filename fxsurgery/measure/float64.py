@@ -6,19 +6,17 @@ references. Each weight is widened for one call only.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxsurgery.errors import first_line
-from fxsurgery.ir import nodes, shims
+from fxsurgery.ir import nodes
 from fxsurgery.ir.interpreter import retargeted
 from fxsurgery.ir.shims import OpOverload
 from fxsurgery.measure.running import Runner
@@ -154,22 +152,10 @@ def _integers_widened(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and not value.is_complex() else value
 
 
-@functools.cache
-def _default_rms_eps(dtype: torch.dtype) -> float:
-    """Releases differ in whether it is that of the dtype or of the dtype that they compute in."""
-    small = 2.0**-14
-    with shims.outside_any_trace():
-        normed = F.rms_norm(torch.full((1,), small, dtype=dtype), (1,)).item()
-    candidates = (
-        torch.finfo(dtype).eps,
-        min(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps),
-    )
-    return min(candidates, key=lambda eps: abs(small / (small**2 + eps) ** 0.5 - normed))
-
-
 def _rms_norm(op: Any, dtype: torch.dtype, named: dict[str, Any]) -> Any:
-    eps = _default_rms_eps(dtype) if named["eps"] is None else named["eps"]
-    return op(*{**named, "eps": eps}.values())
+    if named["eps"] is None:  # That of the dtype that it computes in.
+        named["eps"] = min(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+    return op(*named.values())
 
 
 def _nan_to_num(op: Any, dtype: torch.dtype, named: dict[str, Any]) -> Any:

@@ -87,6 +87,7 @@ class Trial:
     ) -> None:
         self._sides, self._values, self._device, self._probe = sides, values, device, probe
         self._lenient = lenient or probe is not None
+        self._asks = (probe or probes.FRESH).asks
         self._usual_sizes = dict(enumerate(usual_sizes))
         self._wide = Float64(device)
         self._finding = Finding()
@@ -157,7 +158,7 @@ class Trial:
                 return None  # The other question has the answer.
             if misplaced := truth.misplaced(meant, lenient=True):
                 return self._fault("function", index, f"in float64 it gives {misplaced}")
-            if self._lossy or self._probe is probes.ZEROS:
+            if self._lossy or "function" not in self._asks:
                 continue
             error = truth.distance(meant).l2
             self._finding.function_error = worst = max(worst, error)
@@ -221,14 +222,19 @@ class Trial:
         def fault(reason: str, limit: Distance | None = None) -> Fault:
             return self._fault("computation", index, reason, limit, error.l2 if limit else math.inf)
 
-        if misplaced := truth.misplaced(new, old, lenient=self._lenient):
+        if "overflow" in self._asks and (
+            misplaced := truth.misplaced(new, old, lenient=self._lenient)
+        ):
             return fault(f"it gives {misplaced}")
-        if self._probe is probes.ZEROS or not truth.count:
+        if "rounding" not in self._asks or not truth.count:
             return None
         if self._must_be_identical(index, new):
             place = Truth(old).worst_place(new)
             reason = f"it is declared exact but gives {place}. Declare accuracy='rounding'"
             return fault(reason, Distance())
+        is_long = getattr(old, "dtype", None) == torch.int64
+        if is_long and not (self._lossy or error.worst or baseline.worst or identical(old, new)):
+            return fault("its integers differ in digits that float64 does not hold")
         if self._lossy:
             budget = self._sides.site.budget_db
             if self._probe is None and decibels(error.l2) < budget:

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.calling import Inputs
+from fxsurgery.ir.canonical import canonical
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
+from fxsurgery.measure.activations import Freedom
 from fxsurgery.measure.compare import HUGE
 from fxsurgery.measure.float64 import WIDER
 from fxsurgery.measure.running import laid_out_like, unexpanded
+from fxsurgery.measure.sides import Sides
 
-_MASKED_BELOW = -6e4  # float16's lowest value, and anything beyond it
+Free = Mapping[int, Freedom]
+Check = Literal["function", "overflow", "rounding"]
+
+_HALF_LIMIT = 6e4  # A number from here on stands for float16's largest, 65504, or for infinity.
+_MOST_EXTREME = 2.0**24
+_MOST_INTEGER = 2**61  # The width of a range must fit int64.
+_CLAMPS = ("clamp", "hardtanh", "minimum", "maximum", "nan_to_num")
 
 
 @dataclass(frozen=True)
@@ -25,60 +35,121 @@ class Probe:
     """``size`` gives the new RMS of an input from its real one and whether it is float16.
 
     ``slack`` widens what rounding may cost, since extremes put the whole error in a few elements.
+    ``asks`` is what the new side is held to besides its NaN and infinity in float64.
     """
 
     name: str
-    size: Callable[[float, bool], float]
+    size: Callable[[float, bool], float] = lambda rms, half: rms
     slack: float = 1.0
+    asks: tuple[Check, ...] = ("function", "overflow", "rounding")
 
 
-FRESH = Probe("fresh random values", lambda rms, half: rms)
-ZEROS = Probe("zeros", lambda rms, half: 0.0)
-PROBES = (
-    FRESH,
-    Probe("tiny values", lambda rms, half: 2.0**-8 if half else min(1e-4, rms / 16), slack=8.0),
-    Probe("large values", lambda rms, half: 32.0 if half else max(1e3, 16 * rms), slack=8.0),
-    ZEROS,
-)
+FRESH = Probe("fresh random values")
+TINY = Probe("tiny values", lambda rms, half: 2.0**-8 if half else min(1e-4, rms / 16), 8.0)
+LARGE = Probe("large values", lambda rms, half: 32.0 if half else max(1e3, 16 * rms), 8.0)
+ZEROS = Probe("zeros", lambda rms, half: 0.0, asks=("overflow",))
+NEGATIVE = Probe("negative values")
+# A right spelling may overflow here on its way, unless the site is there to prevent that.
+EXTREME = Probe("values up to float16's largest and beyond", asks=("function",))
+SATURATING = replace(EXTREME, asks=("function", "overflow"))
+INFINITE = Probe("infinite values", asks=("function", "overflow"))
 
 
-def can_vary(value: Any) -> bool:
-    """Integers may be indices, and 8-bit codes mean nothing without their scales."""
-    kinds = (*WIDER, *WIDER.values(), torch.bool)
-    return isinstance(value, Tensor) and value.numel() > 0 and value.dtype in kinds
+def chosen(sides: Sides, values: Sequence[Any], free: Free) -> list[Probe]:
+    """The probes for one site. The last four come only where they can show something."""
+    found = [FRESH, TINY, LARGE, ZEROS]
+    if any(free[index] == "unbounded" and _may_turn_negative(values[index]) for index in free):
+        found.append(NEGATIVE)
+    if any(values[index].is_floating_point() for index in free):
+        if any(map(_stops_overflow, sides.old.nodes)):
+            found += [SATURATING, INFINITE]
+        elif any(map(_has_a_limit, (*sides.old.nodes, *sides.new.nodes))):
+            found.append(EXTREME)
+    return found
 
 
-def probed(probe: Probe, values: Sequence[Any], free: Sequence[int]) -> list[Any]:
+def _may_turn_negative(x: Tensor) -> bool:
+    if x.is_floating_point():
+        return x.numel() > 1 and bool((x >= 0).all())
+    return not x.is_complex() and not _is_flags(x)
+
+
+def _is_flags(x: Tensor) -> bool:
+    """Hugging Face's attention masks are integers."""
+    return x.dtype == torch.bool or bool(((x == 0) | (x == 1)).all())
+
+
+def _has_a_limit(node: Node) -> bool:
+    is_half = getattr(nodes.value_of(node), "dtype", None) == torch.float16
+    return is_half or canonical(node).name in _CLAMPS
+
+
+def _stops_overflow(node: Node) -> bool:
+    call = canonical(node)
+    bounds = [abs(bound) for bound in call.args.values() if isinstance(bound, int | float)]
+    saturates = call.name in _CLAMPS and any(_HALF_LIMIT <= bound < 2**16 for bound in bounds)
+    return saturates or call.name in ("nan_to_num", "isinf", "isfinite")
+
+
+def probed(probe: Probe, values: Sequence[Any], free: Free) -> list[Any]:
     """``values`` with those at ``free`` drawn anew in the same layout, the same each time."""
     result = list(values)
     floats = [index for index in free if values[index].is_floating_point()]
     # A positive input may be a scale, which would cancel the probe if it grew along.
     scales = {i for i in floats if values[i].numel() == 1 or bool((values[i] > 0).all())}
-    for index in free:
-        real = values[index]
-        generator = torch.Generator(real.device).manual_seed(len(PROBES) * index + 7919)
+    for index, freedom in free.items():
+        real = unexpanded(values[index])
+        generator = torch.Generator(real.device).manual_seed(4 * index + 7919)
         stays = index in scales and len(scales) < len(floats)
-        drawn = _drawn(FRESH if stays else probe, unexpanded(real), generator)
-        result[index] = laid_out_like(real, drawn)
+        if probe is NEGATIVE:
+            stays = freedom != "unbounded" or not _may_turn_negative(values[index])
+        if real.is_floating_point() or real.is_complex():
+            drawn = _numbers(FRESH if stays else probe, real, generator)
+        else:
+            drawn = _integers(probe, real, freedom, generator)
+        result[index] = laid_out_like(values[index], drawn)
     return result
 
 
-def _drawn(probe: Probe, real: Tensor, generator: torch.Generator) -> Tensor:
-    if real.dtype == torch.bool:
-        return torch.rand(real.shape, generator=generator, device=real.device) < 0.75
+def _integers(probe: Probe, real: Tensor, freedom: Freedom, generator: torch.Generator) -> Tensor:
+    if freedom != "index" and _is_flags(real):
+        chances = torch.rand(real.shape, generator=generator, device=real.device)
+        return (chances < 0.75).to(real.dtype)
+    low, high = int(real.min()), int(real.max())
+    first = low
+    if freedom == "unbounded" and probe in (LARGE, ZEROS, NEGATIVE):
+        high = min(int(probe.size(max(-low, high), False)), torch.iinfo(real.dtype).max)
+        low, first = (-high, -min(high, 1)) if low < 0 or probe is NEGATIVE else (0, 0)
+    low, high = (max(-_MOST_INTEGER, min(end, _MOST_INTEGER)) for end in (low, high))
+    drawn = torch.randint(low, high + 1, real.shape, generator=generator, device=real.device)
+    drawn.view(-1)[0], drawn.view(-1)[1:2] = first, high  # Chance would miss these in a few.
+    return drawn.to(real.dtype)
+
+
+def _numbers(probe: Probe, real: Tensor, generator: torch.Generator) -> Tensor:
     wide = torch.promote_types(real.dtype, torch.float32)
     noise = torch.randn(real.shape, generator=generator, device=real.device, dtype=wide)
     ordinary = real.where(real.abs() < HUGE, 0.0)
-    masked = None if real.is_complex() else (real < _MASKED_BELOW)
+    masked = None if real.is_complex() else (real < -_HALF_LIMIT)
     if masked is not None:
         ordinary = ordinary.masked_fill(masked, 0.0)
     norm = torch.linalg.vector_norm(ordinary, dtype=WIDER.get(real.dtype, real.dtype)).item()
     size = probe.size(norm / real.numel() ** 0.5 or 1.0, real.dtype == torch.float16)
     if masked is None:
         return (noise * size).to(real.dtype)
-    if norm and bool((ordinary >= 0).all()):
+    if norm and probe is not NEGATIVE and bool((ordinary >= 0).all()):
         noise = noise.abs() + 0.125  # It may be about to meet a root or a logarithm.
-    return torch.where(masked, real, (noise * size).to(real.dtype))
+    if probe in (EXTREME, SATURATING):
+        top = min(_MOST_EXTREME, torch.finfo(real.dtype).max)
+        powers = 32 * torch.rand(real.shape, generator=generator, device=real.device)
+        powers.view(-1)[0] = 32
+        drawn = noise.sign() * powers.exp2().clamp(max=top)
+    else:
+        drawn = noise * size
+    if probe is INFINITE:
+        for end in (drawn.argmin(), drawn.argmax()):
+            drawn.view(-1)[end] *= torch.inf
+    return torch.where(masked, real, drawn.to(real.dtype))
 
 
 def shaken(value: Any, seed: int, *, slack: float = 1.0, like: torch.dtype | None = None) -> Any:

@@ -15,13 +15,7 @@ from torch.fx import GraphModule, Node
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.canonical import identity_input
 from fxsurgery.ir.graphs import Region
-from fxsurgery.ir.program import Program
 from fxsurgery.rewrite.step import Site, Step
-
-_READS_NO_VALUES = frozenset(
-    {"sym_size", "sym_numel", "sym_stride", "new_ones", "new_zeros", "new_full"}
-    | {"ones_like", "zeros_like", "full_like"}
-)
 
 
 @dataclass(frozen=True)
@@ -142,8 +136,9 @@ class Sides:
         )
         return Side(graph_module, sources, rounded)
 
-    def free(self, varying: set[Node]) -> list[int]:
-        """Positions of the activations about which nothing was proved."""
+    @property
+    def unproved(self) -> list[int]:
+        """Positions of the inputs about whose values nothing was proved."""
         site = self.site
         if self._before is not site.before:
             return []  # Its inputs may follow from each other.
@@ -151,9 +146,7 @@ class Sides:
         return [
             position
             for position, node in enumerate(site.before.inputs)
-            if node in varying
-            and node not in fixed
-            and site.after.inputs.count(site.after.inputs[position]) == 1
+            if node not in fixed and site.after.inputs.count(site.after.inputs[position]) == 1
         ]
 
     @cached_property
@@ -206,20 +199,3 @@ def _form(side: Side) -> Hashable:
         return node.target, repr(arguments)
 
     return tuple(map(described, side.nodes))
-
-
-def varying_nodes(program: Program) -> set[Node]:
-    """The nodes whose values, not only sizes, follow the inputs or the state."""
-    varying: set[Node] = set()
-    for node in program.nodes.values():
-        if node.op == "placeholder":
-            follows = node.graph is not program.graph or node.name not in program.constants
-            follows = follows and isinstance(nodes.value_of(node), torch.Tensor)
-        else:
-            follows = nodes.is_random(node) or (
-                nodes.op_name(node) not in _READS_NO_VALUES
-                and not varying.isdisjoint(node.all_input_nodes)
-            )
-        if follows:
-            varying.add(node)
-    return varying

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +14,7 @@ from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.nodes import SourceLine
 from fxsurgery.measure.compare import decibels
 from fxsurgery.measure.judge import Fault, Finding
-from fxsurgery.measure.probes import Probe
+from fxsurgery.measure.probes import Free, Probe
 from fxsurgery.rewrite.step import Site, Step
 
 Status = Literal["passed", "failed", "unchecked"]
@@ -29,7 +29,7 @@ class Origin:
     inputs: Inputs
     device: torch.device
     probe: Probe | None = None
-    free: tuple[int, ...] = ()
+    free: Free = field(default_factory=dict)
     fault: Fault | None = None
 
 
@@ -86,10 +86,9 @@ class Verdict:
         return write_script(self, Path(path))
 
 
-def updated(
-    verdict: Verdict, finding: Finding, label: str, origin: Origin, *, is_real: bool
-) -> Verdict:
+def updated(verdict: Verdict, finding: Finding, label: str, origin: Origin) -> Verdict:
     """The verdict after one more trial."""
+    is_real = origin.probe is None
     new = dataclasses.replace(
         verdict,
         tried=tuple(dict.fromkeys((*verdict.tried, label))),

@@ -67,4 +67,4 @@ def whole_step_verdict(
     if finding.fault and sides.old.random and sides.new.random:
         reason = "not comparable: from one random state the two programs give different results"
         return dataclasses.replace(verdict, status="unchecked", reason=reason)
-    return updated(verdict, finding, label, Origin(step, inputs, device), is_real=True)
+    return updated(verdict, finding, label, Origin(step, inputs, device))

@@ -189,11 +189,11 @@ def test_writes_are_compared_and_nothing_of_the_users_changes():
 
 
 def test_every_input_set_is_used():
-    s = rewritten(lambda ids: ids % 10, lambda ids: ids.clone(), torch.arange(8))
+    s = rewritten(lambda ids: ids.clamp(max=5000), lambda ids: ids.clone(), torch.arange(8))
     assert s.verify().ok
-    report = s.verify(inputs=[(torch.arange(8),), {"ids": torch.arange(8) + 5}])
+    report = s.verify(inputs=[(torch.arange(8),), {"ids": torch.arange(8) + 4995}])
     assert "input set 1" in only_failure(report).reason
-    assert [output.max_abs for output in report.outputs] == [0, 10]
+    assert [output.max_abs for output in report.outputs] == [0, 2]
 
 
 def test_an_empty_tensor_is_no_evidence():
