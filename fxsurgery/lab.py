@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fxsurgery.errors import SurgeryError
-from fxsurgery.export.files import replacing
+from fxsurgery.export.files import write_whole
 
 TUTORIAL = "01_first_surgery.ipynb"
 
@@ -42,7 +42,7 @@ def tutorial() -> Path:
 def _tutorial_copy() -> Path:
     copy = Path(TUTORIAL)
     if not copy.exists():
-        _write(copy, tutorial().read_bytes())
+        write_whole(copy, tutorial().read_bytes())
     return copy
 
 
@@ -61,15 +61,10 @@ def _notebook_on(model: Path) -> Path:
             "nbformat": 4,
             "nbformat_minor": 5,
         }
-        _write(notebook, json.dumps(document, indent=1, ensure_ascii=False).encode())
+        write_whole(notebook, json.dumps(document, indent=1, ensure_ascii=False).encode())
     return notebook
 
 
 def _holds(notebook: Path, line: str) -> bool:
     spelled = json.dumps(line, ensure_ascii=False).encode()
     return notebook.is_file() and spelled in notebook.read_bytes()
-
-
-def _write(path: Path, content: bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)

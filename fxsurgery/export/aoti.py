@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from fxsurgery.errors import ExportError, first_line
 from fxsurgery.export import portable
 from fxsurgery.export.preparing import (
+    example_call,
     isolated,
     require_no_fp8,
     require_plain_weights,
@@ -19,7 +20,6 @@ from fxsurgery.export.preparing import (
 )
 from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.shims import pytree
 from fxsurgery.ops.custom_op import CustomOp, custom_op_for
 
 # Precompiling the headers takes longer than the one compilation that they would serve.
@@ -27,22 +27,15 @@ _OPTIONS = {"aot_inductor.package": True, "aot_inductor.precompile_headers": Fal
 
 
 def write(program: Program, path: Path) -> None:
-    from torch._inductor import aot_compile
-    from torch._inductor.package import package_aoti
-
     require_plain_weights(program, "An AOTInductor package")
-    # These are in the order that the program's structure has, whatever the example's was.
-    given = dict(zip(graphs.placeholders(program.graph), program.flat_inputs(), strict=True))
-    inputs = [given[node] for node in program.user_inputs]
-    args, kwargs = pytree.tree_unflatten(inputs, program.calling.in_spec)
+    args, kwargs = example_call(program)
     if program.device.type != "cuda":
         require_no_fp8(program, "AOTInductor on the CPU")
         program = portable.with_references(program)
     module: Any = isolated(with_plain_outputs(program)).module(check_guards=False)
     expose_kernels(module, shims.fake_mode_of(module.graph))
     with torch.no_grad():
-        compiled: Any = aot_compile(module, args, kwargs, options=dict(_OPTIONS))
-    package_aoti(str(path), compiled)
+        shims.compile_to_package(module, args, kwargs, _OPTIONS, path)
 
 
 def expose_kernels(module: GraphModule, mode: shims.FakeTensorMode) -> None:

@@ -14,7 +14,7 @@ from torch.export.graph_signature import OutputKind
 
 from fxsurgery.errors import ExportError
 from fxsurgery.export import portable as inlining
-from fxsurgery.export.preparing import require_plain_inputs
+from fxsurgery.export.preparing import example_call, require_plain_inputs
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
@@ -32,6 +32,10 @@ _TIMES_OWN_ERROR = 4
 _LEAST_SLACK, _MOST_SLACK = 1e-5, 2.0**-7
 
 
+class CheckFailed(ExportError):
+    """The file was written, and does not do what the program does."""
+
+
 def require_checkable(program: Program, kind: str, *, portable: bool) -> None:
     """Refuse, before any long work, what a fresh process could not run or repeat."""
     program.flat_inputs()
@@ -40,8 +44,7 @@ def require_checkable(program: Program, kind: str, *, portable: bool) -> None:
     if kind != "pte" and not portable:
         absent = inlining.foreign_operators(program)
         if kind != "aoti":
-            ops = inlining.custom_calls(program).values()
-            absent += sorted({op.name for op in ops if op.overload.namespace != "fxsurgery"})
+            absent += inlining.users_kernels(program)
         if absent:
             raise ExportError(
                 f"A fresh process would not know {', '.join(absent)}. Leave out check=True, "
@@ -94,12 +97,11 @@ def _excess(name: str, actual: Any, expected: Any, exact: Any) -> str:
 
 
 def _run_program(program: Program, runner: running.Runner, calls: int) -> dict[str, Any]:
-    assert program.example_inputs is not None
     leaves = pytree.tree_leaves_with_path(skeleton(program.calling.out_spec))
     places = [node.name for node in graphs.placeholders(program.graph)]
     outputs, state = {}, dict[str, Any]()
     for call in range(calls):
-        given = running.arguments_for(program, program.example_inputs, runner.device)
+        given = running.arguments_for(program, example_call(program), runner.device)
         arguments = [state.get(name, value) for name, value in zip(places, given, strict=True)]
         with running.same_random_state(runner.device):
             results = runner.run(program.graph_module, arguments)
@@ -112,12 +114,10 @@ def _run_program(program: Program, runner: running.Runner, calls: int) -> dict[s
 
 
 def _run_file(program: Program, path: Path, kind: str, calls: int, *, alone: bool) -> list[Any]:
-    assert program.example_inputs is not None
-    flat = program.calling.flatten(*program.example_inputs)
     task = {
         "kind": kind,
         "path": str(path),
-        "inputs": pytree.tree_unflatten(flat, program.calling.in_spec),
+        "inputs": example_call(program),
         "calls": calls,
         "alone": alone,
         "written_inputs": sum(name not in program.weights for name in program.written.values()),
@@ -141,8 +141,8 @@ def _run_file(program: Program, path: Path, kind: str, calls: int, *, alone: boo
     return outputs
 
 
-def _failure(path: Path, problem: str) -> ExportError:
-    return ExportError(
+def _failure(path: Path, problem: str) -> CheckFailed:
+    return CheckFailed(
         f"The check of {path.name} failed: {problem}. No file has changed. "
         "Try another format, or leave out check=True to keep the file and examine it."
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from fxsurgery.export.pte import to_edge
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.pt2 import Outputs
 
-__all__ = ["Backend", "format_of", "replacing", "save", "to_edge"]
+__all__ = ["Backend", "format_of", "save", "to_edge", "write_whole"]
 
 Backend = Literal["xnnpack", "aotinductor"]
 
@@ -56,9 +57,11 @@ def save(
         )
     if check:
         checking.require_checkable(program, kind, portable=portable)
-    with replacing(path) as scratch:
+    with _replacing(path) as scratch:
         if kind == "source":
-            source.require_replaceable(path)
+            weights = scratch.with_suffix(".safetensors")
+            final_weights = path.resolve().with_suffix(".safetensors")
+            source.require_replaceable(path, final_weights)
         written = made_portable(program) if portable and kind != "pte" else program
         try:
             if kind == "pte":
@@ -66,7 +69,6 @@ def save(
             elif kind == "aoti":
                 aoti.write(written, scratch)
             elif kind == "source":
-                weights = scratch.with_suffix(".safetensors")
                 source.write(written, scratch, weights)
             else:
                 _write_pt2(written if portable else with_plain_outputs(written, Outputs), scratch)
@@ -77,25 +79,40 @@ def save(
         if check:
             checking.check(program, scratch, kind, portable=portable)
         if kind == "source":
-            os.replace(weights, path.resolve().with_suffix(".safetensors"))
+            _move(weights, final_weights)
     return path
 
 
+def write_whole(path: str | os.PathLike[str], content: bytes) -> Path:
+    """Write a file. A failure leaves an old one whole."""
+    with _replacing(path) as scratch:
+        scratch.write_bytes(content)
+    return Path(path)
+
+
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path that becomes ``path`` only if the block finishes."""
     name, path = Path(path).name, Path(path).resolve()
     try:
         if path.is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if path.exists() and not path.is_file():  # A rename would destroy the pipe or device.
+            raise OSError("It is not an ordinary file")
         with tempfile.TemporaryDirectory(prefix=".fxsurgery-", dir=path.parent) as folder:
             yield Path(folder, name)
-            os.replace(Path(folder, name), path)
+            _move(Path(folder, name), path)
     except OSError as error:
         raise ExportError(
             f"Cannot write {path}: {error.strerror or error}. Choose a file in a folder that "
             "exists and has room."
         ) from error
+
+
+def _move(new: Path, path: Path) -> None:
+    if path.exists():
+        shutil.copymode(path, new)  # A private file stays private.
+    os.replace(new, path)
 
 
 def format_of(path: Path, backend: str | None = None) -> str:

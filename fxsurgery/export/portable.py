@@ -57,6 +57,12 @@ def custom_calls(program: Program) -> dict[Node, CustomOp]:
     return {node: op for node, op in found.items() if op is not None}
 
 
+def users_kernels(program: Program) -> list[str]:
+    """The names of the ``triton_kernel`` operators, which importing fxsurgery does not define."""
+    ops = custom_calls(program).values()
+    return sorted({op.name for op in ops if op.overload.namespace != "fxsurgery"})
+
+
 def foreign_operators(program: Program) -> list[str]:
     """The names of the operators that come neither with PyTorch nor with a reference."""
     used = {nodes.operator_of(node) for node in program.names}

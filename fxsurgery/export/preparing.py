@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from fxsurgery.errors import ExportError
 from fxsurgery.ir import graphs, nodes, shims
-from fxsurgery.ir.calling import skeleton
+from fxsurgery.ir.calling import Inputs, skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
@@ -78,6 +78,12 @@ def require_no_fp8(program: Program, target: str) -> None:
                 f"{target} has no FP8, but {name} is {nodes.describe(value)}. "
                 "Undo the quantising step, or save an ordinary .pt2 instead."
             )
+
+
+def example_call(program: Program) -> Inputs:
+    """The example inputs, passed as the program's structure has them, however they were given."""
+    given = dict(zip(graphs.placeholders(program.graph), program.flat_inputs(), strict=True))
+    return pytree.tree_unflatten([given[n] for n in program.user_inputs], program.calling.in_spec)
 
 
 def isolated(program: Program) -> ExportedProgram:

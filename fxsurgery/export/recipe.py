@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, get_args
 
 from fxsurgery import passes
 from fxsurgery.errors import RecipeError, SurgeryError, suggestion
-from fxsurgery.export.files import replacing
+from fxsurgery.export.files import write_whole
 from fxsurgery.export.recipe_values import TAGS, tag_of
 from fxsurgery.rewrite.match import counted
 from fxsurgery.rewrite.rules import Accuracy
@@ -34,6 +34,11 @@ class Recipe:
     """Steps as plain data: ``s.recipe`` makes one, and ``other.replay`` applies it."""
 
     def __init__(self, steps: Iterable[Mapping[str, Any]] = ()) -> None:
+        if isinstance(steps, str | bytes | Mapping) or not isinstance(steps, Iterable):
+            raise RecipeError(
+                f"Recipe takes a list of steps, not {steps!r:.80}. "
+                "To read one, call Recipe.load(path) or Recipe.from_json(text)."
+            )
         steps = list(steps)
         if len(steps) > MAX_STEPS:
             raise RecipeError(
@@ -70,10 +75,7 @@ class Recipe:
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the recipe. A failure leaves an old file whole."""
-        text = self.to_json()
-        with replacing(path) as scratch:
-            scratch.write_text(text, encoding="utf-8")
-        return Path(path)
+        return write_whole(path, self.to_json().encode())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Recipe:
@@ -123,16 +125,20 @@ def blaming(culprit: str) -> Iterator[None]:
 
 
 def _needs(step: Entry) -> Iterator[str]:
-    def within(value: Any) -> Iterator[str]:
-        if tag_of(value) == "$given":
-            yield value["$given"]
-        elif isinstance(value, dict | list):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from within(item)
-
     for part in step.get("passes", [step]):
         yield from (part[key] for key in ("own", "foreign", "function") if key in part)
-        yield from within([*part.get("options", {}).values(), part.get("value")])
+        values = [*part.get("options", {}).values(), part.get("value")]
+        yield from (value[tag] for tag, value in _tagged(values) if tag == "$given")
+
+
+def _tagged(value: Any) -> Iterator[tuple[str, Entry]]:
+    """Each tagged value, with its tag, before those that it holds."""
+    if (tag := tag_of(value)) is not None:
+        yield tag, value
+        value = value[tag] if tag in ("$tuple", "$dict") else None
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tagged(item)
 
 
 # ------------------------------------------------------------------------------------- text
@@ -148,7 +154,7 @@ def _check_size(size: int) -> None:
 
 def _parse(text: str | bytes) -> Any:
     try:
-        document = json.loads(
+        return json.loads(
             text.removeprefix("\ufeff") if isinstance(text, str) else text,
             object_pairs_hook=_without_duplicates,
         )
@@ -163,7 +169,6 @@ def _parse(text: str | bytes) -> Any:
         raise RecipeError("It holds a number with too many digits. Shorten it.") from error
     except RecursionError:
         raise RecipeError(_TOO_DEEP) from None
-    return document
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -336,14 +341,10 @@ def _check_place(place: Any, what: str, key: str, **optional: _Kind) -> None:
 
 
 def _check_value(value: Any) -> None:
-    tag = tag_of(value)
-    if tag == "$node":
-        _check_node(value[tag])
-    elif tag is not None:
+    for tag, tagged in _tagged(value):
         _check_known(tag, TAGS, "is no kind of value")
-        kind = {"$tuple": _LIST, "$dict": _OBJECT}.get(tag, _NAME)
-        _check_fields(value, "a value", {tag: kind})
-        _check_value(list(value[tag].values()) if tag == "$dict" else value[tag])
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_value(item)
+        if tag == "$node":
+            _check_node(tagged[tag])
+        else:
+            kind = {"$tuple": _LIST, "$dict": _OBJECT}.get(tag, _NAME)
+            _check_fields(tagged, "a value", {tag: kind})

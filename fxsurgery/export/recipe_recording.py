@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from fxsurgery import passes
 from fxsurgery.errors import RecipeError
 from fxsurgery.export.recipe import Entry, Recipe
 from fxsurgery.export.recipe_values import encode, matches_in, name_node, rank
+from fxsurgery.export.script import is_built_in
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite import Match, Pass, Rule, Step
 from fxsurgery.rewrite.parameters import name_of
@@ -62,7 +62,7 @@ def _pass_entry(step: Step, names: _Names) -> Entry:
 
 
 def _part(part: Pass, program: Program, names: _Names) -> Entry:
-    built_in = part.name in passes.BUILTIN and passes.BUILTIN[part.name].build is part.build
+    built_in = is_built_in(part)
     options = {
         # Built-in passes take lists wherever they take tuples, and lists read better.
         name: encode(list(value) if built_in and type(value) is tuple else value, program, names)

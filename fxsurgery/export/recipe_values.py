@@ -29,8 +29,8 @@ _ADVICE = "Edit the recipe, or make the step again on this model."
 
 def tag_of(value: Any) -> str | None:
     """``{"$tag": payload}`` stands for a value that JSON lacks."""
-    keys = list(value) if isinstance(value, dict) and len(value) == 1 else [""]
-    return keys[0] if keys[0].startswith("$") else None
+    keys = [key for key in value if key != "comment"] if isinstance(value, dict) else []
+    return keys[0] if len(keys) == 1 and keys[0].startswith("$") else None
 
 
 def encode(value: Any, program: Program, hand_in: Callable[[Any], str]) -> Any:

@@ -14,14 +14,15 @@ from fxsurgery.errors import ExportError
 from fxsurgery.export import portable
 from fxsurgery.export.preparing import children, require_plain_weights, with_plain_outputs
 from fxsurgery.export.statements import Code, Printer, comment, is_name
-from fxsurgery.ir import nodes
+from fxsurgery.ir import guards, nodes, shims
 from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
-_OPENING = '"""A model written out by fxsurgery.'
+# It opens the docstring of the source, and the metadata that opens a safetensors header.
+_MARK = "A model written out by fxsurgery."
 _MODULE = '''\
-{opening} ``Model()`` loads the .safetensors file of the same name."""
+"""{mark} ``Model()`` loads the .safetensors file of the same name."""
 
 {about}
 
@@ -71,12 +72,16 @@ def expect(name, value, wanted):
 '''
 
 
-def require_replaceable(path: Path) -> None:
-    """``model.py`` is also the usual name of the model's own source."""
-    if path.is_file() and not path.read_bytes().startswith(_OPENING.encode()):
-        raise ExportError(
-            f"{path} exists, and fxsurgery did not write it. Choose another name, or delete it."
-        )
+def require_replaceable(path: Path, weights_path: Path) -> None:
+    """``model.py`` and ``model.safetensors`` are also the usual names of a model's own files."""
+    for file in filter(Path.is_file, (path, weights_path)):
+        with file.open("rb") as opened:
+            start = opened.read(100)
+        if _MARK.encode() not in start:
+            raise ExportError(
+                f"{file} exists, and fxsurgery did not write it. "
+                f"Choose another name than {path.name}, or move that file away."
+            )
 
 
 def write(program: Program, path: Path, weights_path: Path) -> None:
@@ -98,7 +103,7 @@ def write(program: Program, path: Path, weights_path: Path) -> None:
         stored[key] = dense.clone() if dense.untyped_storage().data_ptr() in storages else dense
         storages.add(dense.untyped_storage().data_ptr())
     path.write_text(_text(with_plain_outputs(program), keys, tied, strides), encoding="utf-8")
-    save_file(stored, weights_path)
+    save_file(stored, weights_path, {"origin": _MARK})
     weights_path.chmod(path.stat().st_mode)  # safetensors would leave it to its owner alone.
 
 
@@ -116,8 +121,8 @@ def _text(
         own += "_"
     parameters, arguments = _signature(program, printer)
     return _MODULE.format(
-        opening=_OPENING,
-        about="\n".join(_about(program)),
+        mark=_MARK,
+        about="\n".join(_about(program, inputs)),
         imports="\n".join(_imports(program, printer)),
         tied=_table(tied),
         strides=_table(strides),
@@ -130,22 +135,24 @@ def _text(
     )
 
 
-def _about(program: Program) -> list[str]:
-    lines = [comment(program.name)]
-    for symbol, limits in program.range_constraints.items():
-        lines.append(comment(f"Valid for {limits.lower} <= {symbol} <= {limits.upper}"))
-    return lines + [comment(f"Valid while {guard}") for guard in program.guards]
+def _about(program: Program, inputs: list[str]) -> list[str]:
+    env = shims.fake_mode_of(program.graph).shape_env
+    lines = [program.name]
+    for size, limits in program.range_constraints.items():
+        name = shims.with_dim_names(str(size), env)
+        lines.append(f"Valid for {limits.lower} <= {name} <= {limits.upper}")
+    lines += [f"Valid while {guards.with_names(guard, inputs)}" for guard in program.guards]
+    return list(map(comment, lines))
 
 
 def _imports(program: Program, printer: Printer) -> list[str]:
     lines = [f"import {module}" for module in sorted(printer.modules - {"torch"})]
     lines += ["from pathlib import Path", "", "import torch"]
     lines += ["from safetensors.torch import load_file"]
-    ops = portable.custom_calls(program).values()
-    ours = {op.name for op in ops if op.overload.namespace == "fxsurgery"}
-    if ours:
+    users = portable.users_kernels(program)
+    if any(op.name not in users for op in portable.custom_calls(program).values()):
         lines += ["", "import fxsurgery  # noqa: F401 (registers torch.ops.fxsurgery)"]
-    others = sorted({op.name for op in ops} - ours) + portable.foreign_operators(program)
+    others = users + portable.foreign_operators(program)
     return lines + [comment(f"Before the first call, import what defines {op}.") for op in others]
 
 

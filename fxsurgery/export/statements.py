@@ -43,7 +43,7 @@ def comment(text: str) -> str:
 class Printer:
     """Gives each node a variable. ``device`` is printed as the variable of that name."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         self.modules: set[str] = set()
         self._device = device
         self._spelled: dict[Node, str] = {}
@@ -74,7 +74,7 @@ class Printer:
             lines += self._release(alive, before=paragraph[0])
             lines += ["", comment(module)] if module else [""]
             for node in paragraph:
-                lines += self._definition(node) if node.op == "get_attr" else [self._call(node)]
+                lines += self._definition(node) if node.op == "get_attr" else [self._line(node)]
             alive += [node for node in paragraph if nodes.value_of(node) is not None]
         return lines
 
@@ -98,23 +98,26 @@ class Printer:
         body.append(f"return {self.value(held.graph.output_node().args[0])}")
         return [f"def {self.declare(node)}({parameters}):", *(f"    {x}".rstrip() for x in body)]
 
-    def _call(self, node: Node) -> str:
-        if node.target is operator.getitem:
-            call = f"{self.value(node.args[0])}[{self.value(node.args[1])}]"
-        elif nodes.op_name(node) == "cond":
-            condition, then, otherwise, operands = map(self.value, node.args)
-            call = f"({then} if {condition} else {otherwise})(*{operands})"
-        else:
-            arguments = [self.value(argument) for argument in node.args]
-            for key, argument in node.kwargs.items():
-                value = self.value(argument)
-                arguments.append(f"{key}={value}" if is_name(key) else f"**{{{key!r}: {value}}}")
-            target = retargeted(node.target, (), {}, self._device)[0]
-            call = f"{self._function(target)}({', '.join(arguments)})"
-        result = nodes.value_of(node)
+    def _line(self, node: Node) -> str:
+        call, result = self.call(node), nodes.value_of(node)
         if result is None and not node.users:
             return call
         return f"{self.declare(node)} = {call}  {comment(nodes.describe(result))}"
+
+    def call(self, node: Node) -> str:
+        if node.target is operator.getitem:
+            return f"{self.value(node.args[0])}[{self.value(node.args[1])}]"
+        if nodes.op_name(node) == "cond":
+            condition, then, otherwise, operands = map(self.value, node.args)
+            return f"({then} if {condition} else {otherwise})(*{operands})"
+        arguments = [self.value(argument) for argument in node.args]
+        for key, argument in node.kwargs.items():
+            value = self.value(argument)
+            arguments.append(f"{key}={value}" if is_name(key) else f"**{{{key!r}: {value}}}")
+        target = nodes.unwrap(node.target)
+        if self._device is not None:
+            target = retargeted(target, (), {}, self._device)[0]
+        return f"{self._function(target)}({', '.join(arguments)})"
 
     def _function(self, target: Any) -> str:
         if isinstance(target, OpOverload):

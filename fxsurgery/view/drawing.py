@@ -10,18 +10,20 @@ from pathlib import Path
 import graphviz
 
 from fxsurgery.errors import ExportError, SurgeryError, suggestion
-from fxsurgery.export.files import replacing
+from fxsurgery.export.files import write_whole
 from fxsurgery.ir.program import Program
 from fxsurgery.view import dot, layout
 from fxsurgery.view.outline import Group, Outline
 from fxsurgery.view.paint import paint
 from fxsurgery.view.scene import Scene, first_opened
 
+_LONGEST_WAIT = 86_400
+
 
 class Drawing:
     """A picture of a graph. It shows itself in a notebook."""
 
-    def __init__(self, scene: Scene, time_limit: float) -> None:
+    def __init__(self, scene: Scene, time_limit: float = layout.TIME_LIMIT) -> None:
         self._scene, self._time_limit = scene, time_limit
         self.svg: str = paint(scene, layout.lay_out(scene, time_limit), standalone=True)
 
@@ -41,7 +43,7 @@ class Drawing:
         suffix = Path(path).suffix.lower()
         if suffix == ".svg":
             content = self.svg.encode()
-        elif suffix in (".dot", ".gv"):
+        elif suffix == ".dot":
             content = self.graphviz.source.encode()
         elif suffix == ".png":
             graph = self.graphviz
@@ -49,9 +51,7 @@ class Drawing:
             content = layout.run_graphviz(graph.source, "png", self._time_limit)
         else:
             raise ExportError(f"Cannot tell the format of {path}: end it with .svg, .png or .dot.")
-        with replacing(path) as scratch:
-            scratch.write_bytes(content)
-        return Path(path)
+        return write_whole(path, content)
 
 
 def draw(
@@ -73,12 +73,17 @@ def draw(
             f"draw takes a Program, not {type(program).__name__}. Pass s.program, where "
             "s = fxs.Surgery(model, inputs)."
         )
-    if not time_limit > 0:
-        raise SurgeryError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
+    if not isinstance(time_limit, int | float) or not 0 < time_limit <= _LONGEST_WAIT:
+        raise SurgeryError(
+            f"time_limit must be a number of seconds, above 0 and at most {_LONGEST_WAIT:,}, "
+            f"not {time_limit!r}."
+        )
     outline = Outline.of(program, noise)
     focus = _matching(outline, program, within)[0].key if within else ""
     opened = first_opened(outline, focus)
-    for pattern in [expand] if isinstance(expand, str) else expand:
+    for pattern in (
+        expand if isinstance(expand, Iterable) and not isinstance(expand, str) else [expand]
+    ):
         for group in _matching(outline, program, pattern):
             opened.update(each.key for each in (*outline.ancestry(group), group))
     try:
@@ -90,6 +95,11 @@ def draw(
 
 
 def _matching(outline: Outline, program: Program, pattern: str) -> list[Group]:
+    if not isinstance(pattern, str):
+        raise SurgeryError(
+            f"A module is named by its path or a glob, not {pattern!r:.50}. '*' names them all."
+        )
+
     def matches(path: str | None) -> bool:
         return pattern == "*" or bool(path and (path == pattern or fnmatchcase(path, pattern)))
 

@@ -59,10 +59,10 @@ def run_graphviz(source: str, output_format: str, time_limit: float) -> bytes:
     return done.stdout
 
 
-def lay_out(scene: Scene, time_limit: float | None = None) -> Layout:
+def lay_out(scene: Scene, time_limit: float = TIME_LIMIT) -> Layout:
     if len(scene.boxes) > MOST_BOXES:
         raise TooLarge(f"This view has {len(scene.boxes):,} boxes, too many to lay out.")
-    placed = _placed(dot.digraph(scene, text=False).source, time_limit or TIME_LIMIT)
+    placed = _placed(dot.digraph(scene, text=False).source, time_limit)
     _, _, width, height = _numbers(placed["bb"])
 
     def point(text: str) -> Point:

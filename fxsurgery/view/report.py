@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import torch
 
-from fxsurgery.export.files import replacing
+from fxsurgery.export.files import write_whole
 from fxsurgery.ir.diff import diff
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite import Step
@@ -40,8 +40,7 @@ def save_report(surgery: Surgery, path: str | os.PathLike[str]) -> None:
         report=report if verified else None,
         profile=profile if profiled else None,
     )
-    with replacing(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
+    write_whole(path, page.encode(errors="replace"))
 
 
 def _step(step: Step, explorer: Explorer) -> dict[str, Any]:
@@ -56,7 +55,7 @@ def _step(step: Step, explorer: Explorer) -> dict[str, Any]:
         "diff": compared,
         "module": comparison.explorer.focus.removeprefix("g:"),
         "panes": [(pane.title, pane.picture.problem, pane.painted()) for pane in panes],
-        "refusals": [reason for reason in reasons(tuple(step.refusals)) if reason["places"]],
+        "refusals": [reason for reason in reasons(step.refusals) if reason["places"]],
     }
 
 

@@ -88,7 +88,7 @@ def test_a_package_launches_our_kernels(steps, tmp_path, monkeypatch, quick_comp
         error, own = relative_error(package(ids), expected), relative_error(eager, expected)
         say(f"length {length}: the package errs by {error:.1e}, the program by {own:.1e}")
         assert error <= 2 * own + 2**-7
-    assert nodes.describe(nodes.value_of(s.program.user_inputs[0])).startswith("i64[2, s")
+    assert nodes.describe(nodes.value_of(s.program.user_inputs[0])) == "i64[2, length]"
 
 
 def with_a_dynamic_width():
@@ -100,7 +100,7 @@ def with_a_dynamic_width():
     ("make", "message"),
     [
         (support.with_a_users_kernel, "kernel of fxsurgery_user::export_tanh.*wrap_triton"),
-        (with_a_dynamic_width, r"kernel of fxsurgery::gated would hold only while Eq\(s\d+, 8\)"),
+        (with_a_dynamic_width, r"kernel of fxsurgery::gated would hold only while Eq\(width, 8\)"),
     ],
 )
 def test_a_kernel_that_cannot_be_packaged_is_refused_by_name(make, message, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import fractions
 import io
 import json
+import os
 import sys
 import zipfile
 from pathlib import Path
@@ -89,6 +90,22 @@ def test_a_wrong_name_or_backend_is_explained(s, name, backend, message, tmp_pat
     with pytest.raises(fxs.ExportError, match=message):
         s.save(tmp_path / name, backend=backend)
     assert support.contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("name", ["m.pt2", "m.py"])
+def test_a_private_file_stays_private(s, name, tmp_path):
+    s.save(tmp_path / name)
+    for path in tmp_path.iterdir():
+        path.chmod(0o600)
+    s.save(tmp_path / name)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_a_pipe_is_not_replaced(s, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(fxs.ExportError, match="not an ordinary file"):
+        s.recipe.save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_weights_are_not_replaced_when_the_source_cannot_be(s, tmp_path):

@@ -128,6 +128,36 @@ def test_each_built_in_pass_is_recorded_whole(name):
     assert_same_program(again, s)
 
 
+# Recipes of format 1 name these rules and options. A release may add to them, and drop none.
+RECORDED_NAMES = {
+    "cleanup": ("drop_dead_code fold_constant drop_no_op reuse_common_subexpression", "fold_limit"),
+    "decompose_sdpa": ("sdpa_to_primitives", ""),
+    "fuse_sdpa": ("attention_to_sdpa", ""),
+    "simplify_attention": ("flags_for_mask_and_heads", ""),
+    "replace_with_triton": ("attention rms_norm layer_norm gated", "only"),
+    "fuse_rms_norm": ("add_rms_norm rms_norm", ""),
+    "fuse_rope": ("rope", ""),
+    "merge_linears": ("merge_siblings", ""),
+    "quantize_fp8": ("linear_to_fp8", "skip amax"),
+    "fuse_quant": (
+        "gated_quantize add_rms_norm_quantize rms_norm_quantize silu_and_mul_quant",
+        "serving_ops",
+    ),
+    "fuse_epilogue": ("linear_epilogue end_of_epilogue", "backend"),
+}
+
+
+@pytest.mark.parametrize("name", RECORDED_NAMES)
+def test_the_names_that_recipes_hold_still_exist(name):
+    rules, options = (set(names.split()) for names in RECORDED_NAMES[name])
+    assert rules <= {rule.name for rule in passes.BUILTIN[name].rules}
+    assert options <= passes.BUILTIN[name].options.keys()
+
+
+def test_a_tagged_value_may_carry_a_comment():
+    assert decode({"$float": "-inf", "comment": "masked"}, None, {}) == -math.inf
+
+
 def test_a_rule_that_a_pass_gained_since_is_left_out():
     s = llama(1)
     s.apply(passes.replace_with_triton(only=None))
@@ -222,11 +252,12 @@ def test_inputs_weights_and_nested_graphs_can_be_named():
     [
         [None, True, 3, -0.0, 0.1, "é\n", math.inf, -math.inf, math.nan],
         ((1, 2), [3], {"a": (), "$b": 1}, {"$tuple": [1]}, {}),
+        [{"$given": [1]}, {"$given": "text", "comment": 1}],
         [torch.float8_e4m3fn, torch.channels_last, torch.strided, torch.device("cuda:1")],
         [aten.add, aten.add.Tensor],
         [{1: 2}, torch.ones(2), halve],
     ],
-    ids=["scalars", "containers", "constants", "operators", "handed in"],
+    ids=["scalars", "containers", "like tags", "constants", "operators", "handed in"],
 )
 def test_values_come_back_as_they_were(value):
     given = {}

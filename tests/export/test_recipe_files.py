@@ -101,6 +101,12 @@ def test_a_missing_file_is_named(tmp_path):
         Recipe.load(tmp_path / "r.json")
 
 
+@pytest.mark.parametrize("given", ["r.json", FORMAT_1, {"pass": "cleanup"}])
+def test_what_is_no_list_of_steps_is_refused(given):
+    with pytest.raises(RecipeError, match=r"list of steps.*Recipe\.load"):
+        Recipe(given)
+
+
 def test_a_recipe_does_not_change_through_its_steps():
     steps = [{"pass": "cleanup"}]
     recipe = Recipe(steps)

@@ -5,8 +5,9 @@ import runpy
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import nn
+from torch.export import Dim
 
 import fxsurgery as fxs
 from fxsurgery import passes
@@ -92,6 +93,17 @@ def test_inputs_that_the_code_is_not_valid_for_are_refused(tmp_path):
             model(*inputs)
 
 
+def test_the_limits_on_sizes_are_stated_in_the_codes_own_names(tmp_path):
+    def model(x, y):
+        return x + 1, y * 2 if y.shape[0] != 12 else y
+
+    sizes = ({0: Dim("rows", min=2, max=64)}, {0: Dim.AUTO})
+    s = fxs.Surgery(model, (torch.ones(4), torch.ones(8)), dynamic_shapes=sizes)
+    text = s.save(tmp_path / "m.py").read_text()
+    assert "# Valid for 2 <= rows <= 64\n" in text and "# f32[rows]\n" in text
+    assert "# Valid while y.size()[0] != 12\n" in text
+
+
 def test_a_failure_keeps_both_old_files(tmp_path, monkeypatch):
     fxs.Surgery(nn.Linear(2, 2).eval(), (torch.ones(2),)).save(tmp_path / "m.py")
     before = support.contents(tmp_path)
@@ -107,10 +119,13 @@ def test_a_failure_keeps_both_old_files(tmp_path, monkeypatch):
     assert support.contents(tmp_path) == before
 
 
-def test_a_hand_written_file_is_not_replaced(tmp_path):
-    s, path = fxs.Surgery(torch.sin, (torch.ones(2),)), tmp_path / "model.py"
+@pytest.mark.parametrize("name", ["model.py", "model.safetensors"])
+def test_a_models_own_files_are_not_replaced(name, tmp_path):
+    s, path = fxs.Surgery(nn.Linear(2, 2).eval(), (torch.ones(2),)), tmp_path / "model.py"
     s.save(s.save(path))
-    path.write_text("class Mine: ...")
-    with pytest.raises(fxs.ExportError, match="did not write it"):
+    mine = b"class Mine: ..." if name == "model.py" else save({"checkpoint": torch.ones(1)})
+    (tmp_path / name).write_bytes(mine)
+    before = support.contents(tmp_path)
+    with pytest.raises(fxs.ExportError, match=f"{name} exists, and fxsurgery did not write it"):
         s.save(path)
-    assert path.read_text() == "class Mine: ..."
+    assert support.contents(tmp_path) == before

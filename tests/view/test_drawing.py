@@ -99,8 +99,7 @@ def test_edges_carry_symbolic_sizes():
     program = fxs.Surgery(
         nn.Linear(4, 6).eval(), (torch.randn(3, 4),), dynamic_shapes=sizes
     ).program
-    (symbol,) = program.range_constraints
-    assert f"f32[{symbol},6]" in texts(fxs.draw(program).svg)
+    assert "f32[batch,6]" in texts(fxs.draw(program).svg)
 
 
 def test_a_graph_without_modules_folds_where_it_repeats():
@@ -145,5 +144,11 @@ def test_bad_input_is_named(s, tmp_path):
         fxs.draw(s)
     with pytest.raises(fxs.SurgeryError, match=r"Did you mean 'layers\.0\.mlp'"):
         fxs.draw(s.program, within="layers.0.mpl")
+    for given in ({"expand": True}, {"within": 3}):
+        with pytest.raises(fxs.SurgeryError, match="named by its path or a glob"):
+            fxs.draw(s.program, **given)
+    for limit in (0, None, float("inf")):
+        with pytest.raises(fxs.SurgeryError, match="number of seconds"):
+            fxs.draw(s.program, time_limit=limit)
     with pytest.raises(fxs.ExportError, match=r"\.svg, \.png or \.dot"):
         fxs.draw(s.program).save(tmp_path / "g.jpg")
