@@ -10,7 +10,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -24,7 +24,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from fxsurgery.errors import SurgeryError
 from fxsurgery.export import compiler
 from fxsurgery.export.fingerprint import fingerprint
-from fxsurgery.ir import edge, graphs, lifting, nodes
+from fxsurgery.ir import edge, graphs, lifting, nodes, shims
 from fxsurgery.ir.capture import from_exported
 from fxsurgery.ir.dialect import ATEN, Dialect
 from fxsurgery.rewrite import search
@@ -33,9 +33,9 @@ from fxsurgery.rewrite.passes import as_pass
 from fxsurgery.rewrite.splice import Splice
 from fxsurgery.rewrite.step import rewrite
 
-__all__ = ["Adapter", "Run", "compile_backend", "edge_pass", "fx_pass", "inductor_pass"]
+__all__ = ["compile_backend", "edge_pass", "fx_pass", "inductor_pass"]
 
-logger = logging.getLogger("fxsurgery.adapters")
+_logger = logging.getLogger("fxsurgery.adapters")
 Folder = str | os.PathLike[str] | None
 _RUNS_REMEMBERED = 1000
 
@@ -53,10 +53,10 @@ class Adapter:
     """What all adapters have: ``runs``, the latest last, and ``matches``, their total."""
 
     def __init__(self, action: Any, dump: Folder = None) -> None:
-        self.action = as_pass(action)
+        self._action = as_pass(action)
         self.runs: deque[Run] = deque(maxlen=_RUNS_REMEMBERED)
         self.matches = 0
-        self.__name__ = self.action.name  # Pass managers and torch.compile log it.
+        self.__name__ = self._action.name  # Pass managers and torch.compile log it.
         self._dump = None if dump is None else Path(dump)
         try:
             if self._dump is not None:
@@ -68,14 +68,14 @@ class Adapter:
 
     def __repr__(self) -> str:
         sites, seen = counted(self.matches, "site", "sites"), len(self.runs)
-        return f"<{self.action!r}: {sites} rewritten in {counted(seen, 'graph', 'graphs')}>"
+        return f"<{self._action!r}: {sites} rewritten in {counted(seen, 'graph', 'graphs')}>"
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # Compilers copy their settings, and the counts would go with the copy.
 
     def _in_place(self, graph_module: GraphModule, dialect: Dialect) -> bool:
         with self._recording(graph_module) as record:
-            found = search.search(self.action, search.scopes(graph_module, dialect))
+            found = search.search(self._action, search.scopes(graph_module, dialect))
             for path, nested in list(graphs.nested_graphs(graph_module)):
                 if own := [match for match in found if match.graph == path]:
                     Splice(nested, own)
@@ -85,7 +85,7 @@ class Adapter:
 
     @contextmanager
     def _recording(self, before: GraphModule) -> Iterator[Callable[[Found, GraphModule], None]]:
-        path = self._dump_before(before)
+        path = self._dump and self._dump_before(self._dump, before)
         start = time.perf_counter()
 
         def record(found: Found, after: GraphModule) -> None:
@@ -93,29 +93,25 @@ class Adapter:
             self.runs.append(run)
             self.matches += run.matches
             message = "%s: %d rewritten, %d refused, %.1f ms"
-            logger.info(message, self.__name__, run.matches, len(run.refusals), run.seconds * 1e3)
+            _logger.info(message, self.__name__, run.matches, len(run.refusals), run.seconds * 1e3)
             for refusal in found.refusals:
                 # A rule whose own code fails would otherwise just seem never to match.
-                logger.log(logging.WARNING if refusal.error else logging.DEBUG, "%r", refusal)
+                _logger.log(logging.WARNING if refusal.error else logging.DEBUG, "%r", refusal)
             if path is not None:
                 after_path = path.with_name(path.name.removesuffix("before.py") + "after.py")
                 after_path.write_text(_source(after), encoding="utf-8")
 
         yield record
 
-    def _dump_before(self, graph_module: GraphModule) -> Path | None:
+    def _dump_before(self, folder: Path, graph_module: GraphModule) -> Path:
         """Claim the first free number, which other adapters and processes may want too."""
         stem = re.sub(r"\W", "_", self.__name__)[:80]
-        for index in itertools.count() if self._dump else ():
-            assert self._dump is not None
-            path = self._dump / f"{stem}.{index}.before.py"
-            try:
-                with path.open("x", encoding="utf-8") as file:
-                    file.write(_source(graph_module))
-            except FileExistsError:
-                continue
-            return path
-        return None
+        for index in itertools.count():
+            path = folder / f"{stem}.{index}.before.py"
+            with suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
+                file.write(_source(graph_module))
+                break
+        return path
 
 
 def _source(graph_module: GraphModule) -> str:
@@ -166,7 +162,7 @@ class _EdgePass(Adapter):
             return PassResult(copy if changed else given, changed)
         program = from_exported(given, edge_config=self._config)
         with self._recording(program.graph_module) as record:
-            found = search.search(self.action, search.program_scopes(program))
+            found = search.search(self._action, search.program_scopes(program))
             after, _ = rewrite(program, found.matches)
             record(found, after.graph_module)
         result = importlib.import_module("executorch.exir.pass_base").ExportedProgramPassResult
@@ -189,14 +185,14 @@ class _InductorPass(Adapter):
     def __init__(self, action: Any, dump: Folder = None, owner: Adapter | None = None) -> None:
         super().__init__(action, dump)
         self._owner = owner or self  # A backend keeps one record, whichever stage does the work.
-        compiler.custom_pass_class().register(_InductorPass)
+        shims.inductor_pass_class().register(_InductorPass)
 
     def __call__(self, graph: fx.Graph) -> None:
         assert graph.owning_module is not None
         self._owner._in_place(graph.owning_module, compiler.inductor_dialect())
 
     def uuid(self) -> str | None:
-        return fingerprint(self.action)
+        return fingerprint(self._action)
 
 
 def inductor_pass(action: Any, *, dump: Folder = None) -> Any:
@@ -215,7 +211,7 @@ class _CompileBackend(Adapter):
     def __call__(self, graph_module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         traced, late = compiler.traced_to_aten(graph_module, inputs), None
         if traced is None:
-            late = _InductorPass(self.action, owner=self)
+            late = _InductorPass(self._action, owner=self)
         elif self._in_place(traced, ATEN):
             graph_module = traced
         if self._then == "inductor":

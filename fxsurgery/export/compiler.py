@@ -1,11 +1,10 @@
-"""The stages of torch.compile that the adapters use. They import late, because that is slow."""
+"""The stages of torch.compile that the adapters use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch.fx import GraphModule
 
@@ -16,17 +15,9 @@ from fxsurgery.ir.dialect import Dialect
 GraphPass = Callable[[fx.Graph], None]
 
 
-def custom_pass_class() -> Any:
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-
-    return CustomGraphPass
-
-
 def inductor_dialect() -> Dialect:
     """The operators of a post-grad graph: what Inductor's own decompositions leave."""
-    from torch._inductor.decomposition import select_decomp_table
-
-    table = select_decomp_table()
+    table = shims.inductor_decompositions()
     return Dialect(
         "inductor",
         lowered=True,
@@ -36,26 +27,13 @@ def inductor_dialect() -> Dialect:
 
 def traced_to_aten(graph_module: GraphModule, inputs: Sequence[Any]) -> GraphModule | None:
     """Dynamo's graph in the operators that export keeps; None if rules must wait for lowering."""
-    from torch._guards import detect_fake_mode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
-
     # Tracing would lose a custom backward, and autocast would recast the replacements.
-    autocast = torch._C._is_any_autocast_enabled()
-    if autocast or any(
+    if shims.is_autocasting() or any(
         isinstance(node.target, shims.HigherOrderOperator) or "autocast" in nodes.op_name(node)
         for node in graph_module.graph.nodes
     ):
         return None
-    mode = detect_fake_mode(inputs) or shims.scratch_mode()
-    fakes = [mode.from_tensor(v) if isinstance(v, torch.Tensor) else v for v in inputs]
-
-    def run(*values: Any) -> Any:
-        return PropagateUnbackedSymInts(graph_module).run(*values)
-
-    same_grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
-    with same_grad_mode, mode, shims.enable_python_dispatcher():
-        traced = make_fx(run, pre_dispatch=True)(*fakes)
+    traced = shims.retrace_dynamo_graph(graph_module, inputs)
     traced.graph.set_codegen(fx.CodeGen())
     traced.recompile()
     # Patterns meet a mutating custom op only in its functionalised form.
@@ -70,20 +48,17 @@ def with_inductor(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    from torch._inductor import config, list_mode_options
-    from torch._inductor.compile_fx import compile_fx
-
-    patches = {**(list_mode_options(mode) if mode else {}), **(options or {})}
+    patches = {**shims.inductor_mode_settings(mode), **(options or {})}
     if post_grad is not None:
         hooks = ("post_grad_custom_pre_pass", "post_grad_custom_post_pass")
-        free = [hook for hook in hooks if not patches.get(hook, getattr(config, hook))]
+        free = [hook for hook in hooks if not patches.get(hook, shims.inductor_setting(hook))]
         if not free:
             raise SurgeryError(
                 "Both of Inductor's post-grad hooks are taken. Call inductor_pass(...) from one "
                 "of the passes that are there, in place of this backend."
             )
         patches[free[0]] = post_grad
-    return compile_fx(graph_module, list(inputs), config_patches=patches)
+    return shims.compile_with_inductor(graph_module, inputs, patches)
 
 
 def without_code_generation(
@@ -91,13 +66,4 @@ def without_code_generation(
 ) -> Any:
     if post_grad is None:
         return graph_module.forward
-    from functorch.compile import make_boxed_func
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._inductor.decomposition import select_decomp_table
-
-    def rewritten(lowered: GraphModule, _: Any) -> Any:
-        post_grad(lowered.graph)
-        return make_boxed_func(lowered.forward)
-
-    backend = aot_autograd(fw_compiler=rewritten, decompositions=select_decomp_table())
-    return backend(graph_module, inputs)
+    return shims.lowering_backend(post_grad)(graph_module, inputs)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import enum
 import functools
 import hashlib
+import itertools
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ _PLAIN = (
 )
 # Their code is covered by torch's own cache key, by our sources' digest, or by Python's version.
 _COVERED = frozenset({"torch", "fxsurgery", "builtins", *sys.stdlib_module_names}) - {"__main__"}
+_HOLDERS = (Collection, torch.Tensor)  # `table.get` reads the table.
 _MOST_OBJECTS = 20_000
 
 
@@ -36,7 +39,7 @@ def fingerprint(action: Pass) -> str | None:
     """Changes with the rules' code and options and with whatever they read; None if unknowable."""
     digest = hashlib.sha256(_own_sources())
     try:
-        for part in _Walk().parts((action.name, dict(action.options), action.rules)):
+        for part in _Walk().all_parts((action.name, dict(action.options), action.rules)):
             digest.update(f"{len(part)}:{part}".encode())
     except (_Opaque, RecursionError):
         return None
@@ -53,14 +56,34 @@ def _is_covered(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _COVERED
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = (_names(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return sorted(set(code.co_names).union(*inner))
+def _is_users(function: types.FunctionType) -> bool:
+    return not _is_covered(function.__globals__.get("__name__"))
+
+
+def _codes(code: types.CodeType) -> list[types.CodeType]:
+    """Some code, and that of the functions which it defines."""
+    inner = (_codes(c) for c in code.co_consts if isinstance(c, types.CodeType))
+    return [code, *itertools.chain.from_iterable(inner)]
 
 
 class _Walk:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[int, Any]] = {}
+        self._words: set[str] = set()
+        self._modules: list[types.ModuleType] = []
+
+    def all_parts(self, value: Any) -> Iterator[str]:
+        yield from self.parts(value)
+        # A module can be handed to any function, so whatever any of the code names counts as read.
+        done: set[tuple[int, str]] = set()
+        while pending := [
+            (index, word)
+            for index, module in enumerate(self._modules)
+            for word in sorted(self._words & vars(module).keys())
+            if (index, word) not in done
+        ]:
+            done.update(pending)
+            yield from self.parts(tuple((w, vars(self._modules[i])[w]) for i, w in pending))
 
     def parts(self, value: Any) -> Iterator[str]:
         if isinstance(value, _PLAIN) or nodes.is_edge_op(value):
@@ -75,8 +98,20 @@ class _Walk:
             raise _Opaque
         else:
             self._seen[id(value)] = (len(self._seen), value)
+            if isinstance(value, types.FunctionType) and _is_users(value):
+                self._note_words(value.__code__)
+            elif isinstance(value, types.ModuleType) and not _is_covered(value.__name__):
+                self._modules.append(value)
             yield type(value).__qualname__
             yield from self.parts(_contents(value))
+
+    def _note_words(self, code: types.CodeType) -> None:
+        for each in _codes(code):
+            # `getattr` makes a name of a string.
+            self._words.update(each.co_names, (c for c in each.co_consts if isinstance(c, str)))
+            imports = (i.argval for i in dis.get_instructions(each) if i.opname == "IMPORT_NAME")
+            if not all(map(_is_covered, imports)):
+                raise _Opaque  # The module may not even be loaded yet.
 
 
 def _contents(value: Any) -> Any:
@@ -103,8 +138,10 @@ def _contents(value: Any) -> Any:
         return value.__func__
     if isinstance(value, property):
         return value.fget
-    if isinstance(value, types.ModuleType | types.BuiltinFunctionType):
+    if isinstance(value, types.ModuleType):
         return value.__name__
+    if isinstance(value, types.BuiltinFunctionType):
+        return value.__qualname__, value.__self__ if isinstance(value.__self__, _HOLDERS) else None
     if isinstance(value, type):
         if _is_covered(value.__module__):
             return value.__module__, value.__qualname__
@@ -125,19 +162,9 @@ def _function(function: types.FunctionType) -> Any:
     except ValueError as unset:
         raise _Opaque from unset
     given = (function.__qualname__, closed, function.__defaults__, function.__kwdefaults__)
-    if _is_covered(function.__globals__.get("__name__")):
+    if not _is_users(function):
         return given, function.__code__
-    names = _names(function.__code__)
-    read = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
-    modules = set()
-    for _, value in [*read, *(("", held) for held in closed)]:
-        pending = [value]
-        for module in pending:  # `settings.eps` reads a user's module.
-            if isinstance(module, types.ModuleType) and not _is_covered(module.__name__):
-                found = [(name, vars(module)[name]) for name in names if name in vars(module)]
-                if module not in modules:
-                    modules.add(module)
-                    read += found
-                    pending += (attribute for _, attribute in found)
+    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    read = tuple((n, function.__globals__[n]) for n in sorted(names & function.__globals__.keys()))
     # An annotation decides whether a pattern's parameter captures a literal.
-    return given, function.__code__, repr(function.__annotations__), tuple(read)
+    return given, function.__code__, repr(function.__annotations__), read

@@ -1,6 +1,7 @@
 """A script that loads a saved file as its user would, and runs it.
 
 Its one argument is a file that holds the task, and is overwritten with the flat outputs.
+It may import nothing of the package, not even the shims.
 """
 
 import importlib

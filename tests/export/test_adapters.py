@@ -185,6 +185,31 @@ def test_uuid_follows_code_options_and_what_the_rule_reads():
     assert uuid(scaled(threading.Lock())) is None
 
 
+def test_uuid_follows_what_is_read_by_a_detour():
+    def factor_of(module):
+        return module.factor
+
+    def importing(a, b):
+        from elsewhere import factor
+
+        return a * b * factor
+
+    table = {"factor": 1}
+    look_up, name = table.get, "factor"
+    replacements = [
+        lambda a, b: a * b * factor_of(settings),
+        lambda a, b, module=settings: a * b * module.factor,
+        lambda a, b: a * b * vars(settings)["factor"],
+        lambda a, b: a * b * look_up(name),
+        importing,
+    ]
+    *seen, unseen = (adapters.inductor_pass(fxs.rule(pattern=swiglu)(f)) for f in replacements)
+    before = [each.uuid() for each in seen]
+    assert before == [each.uuid() for each in seen]
+    table["factor"] = settings.factor = settings.factor + 1
+    assert {*before, None}.isdisjoint(each.uuid() for each in seen) and unseen.uuid() is None
+
+
 def test_the_cache_is_used_and_never_stale(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     a, b = torch.randn(2, 4, 8)
