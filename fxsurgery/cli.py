@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum, StrEnum
 from importlib import metadata
 from pathlib import Path
@@ -41,8 +41,9 @@ app = typer.Typer(
 )
 
 Model = Annotated[Path, Argument(metavar="FILE", help="A .pt2 file that you trust.")]
-RecipeFile = Annotated[
-    Path | None, Option("--recipe", "-r", metavar="FILE", help="A recipe to replay first.")
+Recipes = Annotated[
+    list[Path] | None,
+    Option("--recipe", "-r", metavar="FILE", help="A recipe to replay first. Repeatable."),
 ]
 Passes = Annotated[
     list[str] | None,
@@ -56,7 +57,7 @@ Rules = Annotated[
         help="A Python file or module to run for its rules, kernels and operators. Repeatable.",
     ),
 ]
-Within = Annotated[str | None, Option(metavar="GLOB", help="Only this module.")]
+Within = Annotated[str | None, Option(metavar="GLOB", help="Show only this module.")]
 Device = Annotated[str | None, Option(help="cpu or cuda; by default the GPU when there is one.")]
 Inputs = Annotated[
     Path | None,
@@ -92,7 +93,7 @@ def _root(
 @app.command()
 def inspect(
     model: Model,
-    recipe: RecipeFile = None,
+    recipes: Recipes = None,
     passes: Passes = None,
     rules: Rules = None,
     by: Annotated[Grouping, Option(help="What a row stands for.")] = Grouping.module,
@@ -103,7 +104,7 @@ def inspect(
 ) -> None:
     """Show a program's inputs, outputs and costs."""
     _run(
-        lambda do: do.inspect(do.Job(model, recipe, passes, rules), by.value, within, depth, find),
+        lambda do: do.inspect(do.Job(model, recipes, passes, rules), by.value, within, depth, find),
         as_json,
     )
 
@@ -114,7 +115,7 @@ def draw(
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE", help="The .svg, .png or .dot to write.")
     ],
-    recipe: RecipeFile = None,
+    recipes: Recipes = None,
     passes: Passes = None,
     rules: Rules = None,
     within: Within = None,
@@ -124,7 +125,7 @@ def draw(
     as_json: Json = False,
 ) -> None:
     """Draw a program, folded by module."""
-    _run(lambda do: do.draw(do.Job(model, recipe, passes, rules), output, within, expand), as_json)
+    _run(lambda do: do.draw(do.Job(model, recipes, passes, rules), output, within, expand), as_json)
 
 
 @app.command()
@@ -133,7 +134,7 @@ def apply(
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE", help="The .pt2, .pte or .py to write.")
     ],
-    recipe: RecipeFile = None,
+    recipes: Recipes = None,
     passes: Passes = None,
     rules: Rules = None,
     portable: Annotated[bool, Option("--portable", help="Only PyTorch's own operators.")] = False,
@@ -155,7 +156,7 @@ def apply(
     saving = {"portable": portable, "backend": backend, "check": check}
 
     def work(do: Any) -> Any:
-        job = do.Job(model, recipe, passes, rules, strict=strict)
+        job = do.Job(model, recipes, passes, rules, strict=strict)
         return do.apply(job, output, saving, do.Trial(device, inputs) if verify else None)
 
     _run(work, as_json)
@@ -164,7 +165,7 @@ def apply(
 @app.command()
 def verify(
     model: Model,
-    recipe: RecipeFile = None,
+    recipes: Recipes = None,
     passes: Passes = None,
     rules: Rules = None,
     device: Device = None,
@@ -176,7 +177,7 @@ def verify(
     """Rewrite a program and check every site against float64."""
 
     def work(do: Any) -> Any:
-        job = do.Job(model, recipe, passes, rules, strict=strict)
+        job = do.Job(model, recipes, passes, rules, strict=strict)
         return do.verify(job, do.Trial(device, inputs), report)
 
     _run(work, as_json)
@@ -219,7 +220,7 @@ def doctor(
 
 def _run(work: Callable[[Any], Any], as_json: bool) -> None:
     """Do a command's work, with whatever it prints kept off standard output."""
-    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(record=True) as caught:
+    with _stdout_to_stderr(native=as_json), warnings.catch_warnings(record=True) as caught:
         code, text, data = _attempt(work)
     told = []
     for each in caught:
@@ -237,21 +238,37 @@ def _run(work: Callable[[Any], Any], as_json: bool) -> None:
     raise typer.Exit(int(code))
 
 
+@contextlib.contextmanager
+def _stdout_to_stderr(*, native: bool) -> Iterator[None]:
+    """``native`` also turns aside what is written past Python, as by a child process."""
+    with contextlib.ExitStack() as undo:
+        if native:
+            saved = os.dup(1)
+            undo.callback(os.close, saved)
+            undo.callback(os.dup2, saved, 1)
+            os.dup2(2, 1)
+        undo.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield
+
+
 def _attempt(work: Callable[[Any], Any]) -> tuple[Exit, str, dict[str, Any]]:
-    def failure(code: Exit, error: Exception, text: str) -> tuple[Exit, str, dict[str, Any]]:
-        return code, text, {"error": {"type": type(error).__name__, "message": str(error)}}
+    def told(kind: type, error: Exception) -> dict[str, Any]:
+        return {"error": {"type": kind.__name__, "message": str(error)}}
 
     try:
+        import fxsurgery
         from fxsurgery import SurgeryError, SurgeryWarning, commands
 
         warnings.simplefilter("always", SurgeryWarning)  # They are part of the result.
         try:
             outcome = work(commands)
         except SurgeryError as error:
-            return failure(Exit.BAD_INPUT, error, f"error: {error}")
+            public = next(k for k in type(error).__mro__ if k.__name__ in fxsurgery.__all__)
+            return Exit.BAD_INPUT, f"error: {error}", told(public, error)
     except Exception as error:  # Python's own exit code for this, 1, means "failed" here.
         traceback.print_exc()
-        return failure(Exit.CRASHED, error, "error: an internal error; its traceback is above.")
+        text = "error: an internal error; its traceback is above."
+        return Exit.CRASHED, text, told(type(error), error)
     return Exit.OK if outcome.ok else Exit.FAILED, outcome.text, outcome.data
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import importlib.util
 import sys
@@ -17,15 +16,31 @@ import torch
 
 from fxsurgery import doctor as checks
 from fxsurgery import passes
-from fxsurgery.errors import SurgeryError, SurgeryWarning, first_line
+from fxsurgery.errors import SurgeryError, SurgeryWarning, first_line, suggestion
+from fxsurgery.export.checking import CheckFailed
 from fxsurgery.export.files import format_of
 from fxsurgery.export.recipe import Recipe
 from fxsurgery.export.recipe_replay import check_handed_in
+from fxsurgery.export.script import is_built_in
 from fxsurgery.ir import nodes
 from fxsurgery.ir.table import Table
 from fxsurgery.measure.report import Report
-from fxsurgery.rewrite import Pass, Rule, Step
+from fxsurgery.rewrite import Pass, Rule, Step, foreign
 from fxsurgery.surgery import Surgery
+
+# What --json gives of these values. Their classes may change; the keys stay.
+_COST = ("ops", "parameters", "weight_bytes", "flops", "bytes")
+_OUTPUT = (
+    "name",
+    "inputs",
+    "max_abs",
+    "relative_l2",
+    "cosine",
+    "noise_floor",
+    "error",
+    "top1",
+    "kl",
+)
 
 
 @dataclass
@@ -52,17 +67,22 @@ class Job:
     """A file and the steps to apply to it."""
 
     model: Path
-    recipe: Path | None = None
+    recipes: Sequence[Path] | None = None
     passes: Sequence[str] | None = None
     rules: Sequence[str] | None = None
     strict: bool = False
 
-    def run(self) -> tuple[Surgery, Outcome]:
+    def run(self, trial: Trial | None = None) -> tuple[Surgery, Outcome]:
+        """Apply the steps and, with a ``trial``, verify them."""
         # The model is the slow part, so everything else is checked before it is read.
         given = _definitions(self.rules or ())
-        recorded = Recipe.load(self.recipe).steps if self.recipe else ()
+        recorded = [step for path in self.recipes or () for step in Recipe.load(path).steps]
         named = [{_kind(name, given): name} for name in self.passes or ()]
         recipe = Recipe([*recorded, *named])
+        if trial and not recipe.steps:
+            raise SurgeryError(
+                "There are no steps to verify. Give the original file, with --recipe or --pass."
+            )
         check_handed_in(recipe, given)
         s, outcome = Surgery(self.model), Outcome()
         steps = s.replay(recipe, rules=given)
@@ -74,6 +94,8 @@ class Job:
                     warnings.warn(f"{step.name} rewrote nothing.", SurgeryWarning, stacklevel=1)
                 if self.strict:
                     outcome.fail(f"{step.name} rewrote nothing, and --strict is on.")
+        if trial:
+            trial.run(s, outcome, strict=self.strict)
         return s, outcome
 
 
@@ -113,8 +135,8 @@ def inspect(
         nodes=len(program.nodes),
         inputs=inputs,
         outputs=outputs,
-        total=vars(summary.total),
-        costs={key: vars(cost) for key, cost in summary.items()},
+        total=_fields(summary.total, _COST),
+        costs={key: _fields(cost, _COST) for key, cost in summary.items()},
     )
     if find:
         counts = {name: len(s.find(each, within=within)) for name, each in passes.BUILTIN.items()}
@@ -126,6 +148,7 @@ def inspect(
 def draw(job: Job, output: Path, within: str | None, expand: Sequence[str] | None) -> Outcome:
     from fxsurgery.view.drawing import draw
 
+    _check_target(output, job, None)
     s, outcome = job.run()
     draw(s.program, within=within, expand=expand or ()).save(output)
     outcome.add(f"Wrote {output}", output=str(output))
@@ -134,15 +157,17 @@ def draw(job: Job, output: Path, within: str | None, expand: Sequence[str] | Non
 
 def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None) -> Outcome:
     _check_target(output, job, trial)
+    if output.suffix == ".html":
+        raise SurgeryError(f"apply writes no report. Use: fxsurgery verify --report {output}")
     if format_of(output, saving["backend"]) == "source":
         _check_target(output.with_suffix(".safetensors"), job, trial)
-    if trial:
-        _require_steps(job)
-    s, outcome = job.run()
-    if trial:
-        trial.run(s, outcome, strict=job.strict)
+    s, outcome = job.run(trial)
     if outcome.ok:
-        s.save(output, **saving)
+        try:
+            s.save(output, **saving)
+        except CheckFailed as failure:
+            outcome.fail(str(failure))
+    if outcome.ok:
         outcome.add(f"Wrote {output}", output=str(output))
     else:
         outcome.add(f"{output} was not written.", output=None)
@@ -150,13 +175,11 @@ def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None
 
 
 def verify(job: Job, trial: Trial, report: Path | None) -> Outcome:
-    _require_steps(job)
     if report:
         _check_target(report, job, trial)
         if report.suffix != ".html":
             raise SurgeryError(f"The report is a web page: name it {report.stem}.html.")
-    s, outcome = job.run()
-    trial.run(s, outcome, strict=job.strict)
+    s, outcome = job.run(trial)
     if report:
         outcome.add(f"Wrote {s.save(report)}", output=str(report))
     return outcome
@@ -172,17 +195,10 @@ def doctor(required: Iterable[str]) -> Outcome:
     return outcome
 
 
-def _require_steps(job: Job) -> None:
-    if not job.passes and not (job.recipe and Recipe.load(job.recipe).steps):
-        raise SurgeryError(
-            "There are no steps to verify. Give the original file, with --recipe or --pass."
-        )
-
-
 def _check_target(path: Path, job: Job, trial: Trial | None) -> None:
     if not path.parent.is_dir():
         raise SurgeryError(f"Cannot write {path}: there is no folder {path.parent}. Create it.")
-    for source in (job.model, job.recipe, *(job.rules or ()), trial.inputs if trial else None):
+    for source in (job.model, *(job.recipes or ()), *(job.rules or ()), trial and trial.inputs):
         if source and path.resolve() == Path(source).resolve():
             raise SurgeryError(f"{path} is an input, and would be lost. Choose another output.")
 
@@ -193,21 +209,32 @@ def _definitions(sources: Iterable[str]) -> dict[str, Any]:
     for source in sources:
         try:
             defined = vars(_module(source))
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # Its exit code would pass for ours.
             raise SurgeryError(
                 f"--rules {source} could not be run ({first_line(error)}). "
                 "Give a .py file, or a module that Python can import."
             ) from error
-        rules = [each for each in defined.values() if isinstance(each, Pass | Rule)]
-        given.update({each.name: each for each in rules if each.name not in passes.BUILTIN})
+        rules = {name: each for name, each in defined.items() if isinstance(each, Pass | Rule)}
         given.update({name: each for name, each in defined.items() if not name.startswith("__")})
+        given.update({each.name: each for each in rules.values() if not is_built_in(each)})
+        given.update(rules)
     return given
 
 
 def _kind(name: str, given: Mapping[str, Any]) -> str:
-    if name in passes.BUILTIN or name not in given:
+    """How a recipe would ask for ``--pass name``. The user's pass hides a built-in namesake."""
+    own = [key for key, each in given.items() if isinstance(each, Pass | Rule)]
+    if name in own:
+        return "own"
+    if name in passes.BUILTIN:
         return "pass"
-    return "own" if isinstance(given[name], Pass | Rule) else "foreign"
+    if foreign.is_foreign(given.get(name)):
+        return "foreign"
+    known = dict.fromkeys([*passes.BUILTIN, *own])
+    hint = suggestion(name, known) or f" Choose from: {', '.join(known)}."
+    raise SurgeryError(
+        f"There is no pass {name!r}.{hint} For one of your own, add --rules FILE.py."
+    )
 
 
 def _module(source: str) -> ModuleType:
@@ -234,6 +261,10 @@ def _tensors(path: Path) -> Any:
             f"Cannot read inputs from {path} ({first_line(error):.200}). Write them with "
             "torch.save((x, ...), path), or as safetensors named like the model's parameters."
         ) from error
+
+
+def _fields(value: Any, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names}
 
 
 def _step_data(step: Step) -> dict[str, Any]:
@@ -268,5 +299,5 @@ def _report_data(report: Report) -> dict[str, Any]:
         "device": report.device,
         "implementations": dict(report.implementations),
         "verdicts": verdicts,
-        "outputs": [dataclasses.asdict(output) for output in report.outputs],
+        "outputs": [_fields(output, _OUTPUT) for output in report.outputs],
     }

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fxsurgery import ops
-from fxsurgery.errors import SurgeryError, first_line, suggestion
+from fxsurgery.errors import SurgeryError, in_words, suggestion
 from fxsurgery.ir import edge
 
 _REINSTALL = "In a checkout run: pip install ."
@@ -176,7 +176,5 @@ def _finding(name: str, check: Callable[[], str], remedy: str) -> Finding:
         return Finding(name, False, str(missing), missing.remedy)
     except metadata.PackageNotFoundError as error:
         return Finding(name, False, f"{error.name} is not installed", remedy)
-    except SurgeryError as error:
-        return Finding(name, False, str(error), remedy)
     except Exception as error:
-        return Finding(name, False, first_line(error), remedy)
+        return Finding(name, False, in_words(error), remedy)

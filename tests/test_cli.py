@@ -129,6 +129,67 @@ def test_apply_takes_a_function_as_a_pass_and_options_for_the_file():
     assert count(fxs.Surgery("portable.pt2"), "fxsurgery.rope") == 0
 
 
+def test_a_pass_of_the_rules_file_hides_its_built_in_namesake():
+    Path("mine.py").write_text(
+        "from fxsurgery import passes\nquantize_fp8 = passes.quantize_fp8(skip=['layers'])"
+    )
+    (step,) = data("inspect llama.pt2 --rules mine.py -p quantize_fp8")["steps"]
+    assert step["sites"] == 1
+
+
+def test_recipes_replay_in_the_order_given():
+    fxs.Recipe([{"pass": "cleanup"}]).save("clean.json")
+    steps = data("inspect llama.pt2 -p fuse_rms_norm -r rope.json -r clean.json")["steps"]
+    assert [step["name"] for step in steps] == ["fuse_rope", "cleanup", "fuse_rms_norm"]
+
+
+def test_a_rules_file_that_exits_does_not_pass_for_success():
+    Path("exits.py").write_text("raise SystemExit(0)")
+    assert "could not be run" in run("verify silu.pt2 --rules exits.py -p cleanup", code=2).stderr
+
+
+def test_a_child_process_cannot_spoil_the_json(capfd):
+    Path("loud.py").write_text("import os; os.system('echo building')")
+    data("inspect silu.pt2 --rules loud.py")
+    assert capfd.readouterr() == ("", "building\n")
+
+
+def test_a_file_that_fails_its_check_exits_with_1(monkeypatch):
+    monkeypatch.setattr("fxsurgery.export.checking._run_file", lambda *_, **__: [torch.ones(4, 8)])
+    result = data("apply silu.pt2 -o out.pt2 --check", code=1)
+    assert "The check of out.pt2 failed" in result["failed"][0]
+    assert result["output"] is None and not Path("out.pt2").exists()
+
+
+def test_the_json_keeps_its_keys():
+    def has(value, keys):
+        return set(keys.split()) <= value.keys()
+
+    Path("never.py").write_text(
+        "import fxsurgery as fxs\nnever = fxs.rule(root='*')(lambda at: fxs.refuse('no'))"
+    )
+    result = data(
+        "apply silu.pt2 --rules rules.py --rules never.py -p never -p right --verify -o o.pt2"
+    )
+    step, report = result["steps"][0], result["verification"]
+    assert has(result, "ok warnings model steps verification output")
+    assert has(step, "name sites nodes_before nodes_after refusals")
+    assert has(step["refusals"][0], "rule module reason")
+    assert has(report, "ok summary device implementations verdicts outputs")
+    assert has(report["verdicts"][0], "step rule module status reason error baseline")
+    figures = "max_abs relative_l2 cosine noise_floor error top1 kl"
+    assert has(report["outputs"][0], f"name inputs {figures}")
+    result = data("inspect llama.pt2")
+    assert has(result, "nodes inputs outputs total costs")
+    assert has(result["costs"]["layers.0"], "ops parameters weight_bytes flops bytes")
+
+
+def test_an_error_is_named_by_its_public_class(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("fxsurgery.view.layout"), "MOST_BOXES", 1)
+    assert data("draw silu.pt2 -o g.svg", code=2)["error"]["type"] == "SurgeryError"
+    assert data("inspect none.pt2", code=2)["error"]["type"] == "CaptureError"
+
+
 def test_apply_leaves_the_old_file_when_verification_fails():
     Path("out.pt2").write_text("old")
     result = run("apply silu.pt2 -o out.pt2 --rules rules.py -p wrong --verify", code=1)
@@ -165,7 +226,12 @@ def test_verify_takes_inputs_from_a_file_and_strict_fails_an_unchecked_site():
         ("inspect rope.json", "another kind of file"),
         ("inspect llama.pt2 --within layer.0", "Did you mean 'layers.0'"),
         ("inspect none.pt2 -r rules.py", "rules.py: This is not valid JSON"),
-        ("inspect none.pt2 -p fuse_rop", "Did you mean 'fuse_rope'"),
+        ("inspect none.pt2 -p fuse_rop", "There is no pass 'fuse_rop'. Did you mean 'fuse_rope'"),
+        ("inspect none.pt2 -p rihgt --rules rules.py", "Did you mean 'right'"),
+        ("inspect none.pt2 -p F --rules rules.py", "Choose from: cleanup,"),
+        ("inspect none.pt2 -p mine", "For one of your own, add --rules FILE.py."),
+        ("apply none.pt2 -o r.html", "verify --report r.html"),
+        ("draw none.pt2 -o none/g.svg", "there is no folder none"),
         ("inspect none.pt2 --rules none.py", "--rules none.py could not be run"),
         ("apply silu.pt2 -o silu.pt2 -p cleanup", "is an input"),
         ("apply silu.pt2 -o rules.py --rules rules.py", "is an input"),
