@@ -5,16 +5,17 @@ from __future__ import annotations
 import ast
 import inspect
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from fxsurgery import passes
-from fxsurgery.errors import SurgeryError, first_line
+from fxsurgery.errors import SurgeryError, in_words
 from fxsurgery.export import script
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite import Found, Pass, Refusal, Rule, search
+from fxsurgery.rewrite.match import alike
 from fxsurgery.rewrite.passes import as_pass
 from fxsurgery.surgery import Surgery
 
@@ -45,7 +46,7 @@ class Catalogue:
         for name, value in (*self._surgery.rules.items(), *list(self._namespace.items())):
             # Not isinstance, which would wake the lazy proxies of a user's namespace.
             own = issubclass(type(value), Pass | Rule) and not name.startswith("_")
-            if own and not _is_built_in(value):
+            if own and not script.is_built_in(value):
                 offered[value.name + (" (yours)" if value.name in passes.BUILTIN else "")] = value
         counts = _COUNTS.get(self._surgery)
         if counts is None or counts.program is not program:
@@ -93,7 +94,7 @@ class Catalogue:
                 {
                     "name": name,
                     "description": action.description,
-                    "own": not _is_built_in(action),
+                    "own": not script.is_built_in(action),
                     "count": len(found) if isinstance(found, Found) else None,
                     "error": found if isinstance(found, str) else "",
                 }
@@ -109,19 +110,16 @@ class Catalogue:
         ]
 
 
-def reasons(refusals: tuple[Refusal, ...]) -> list[dict[str, Any]]:
+def reasons(refusals: Sequence[Refusal]) -> list[dict[str, Any]]:
     """Refusals that differ only in their nodes' numbers, told once, with the places of all."""
-    alike: dict[str, list[int]] = {}
-    for index, refusal in enumerate(refusals):
-        kind = refusal.rule + "".join(c for c in refusal.reason if c not in "0123456789_")
-        alike.setdefault(kind, []).append(index)
+    index = {refusal: position for position, refusal in enumerate(refusals)}
     return [
         {
-            "reason": refusals[indices[0]].reason,
-            "module": refusals[indices[0]].module,
-            "places": [index for index in indices if refusals[index].nodes],
+            "reason": group[0].reason,
+            "module": group[0].module,
+            "places": [index[refusal] for refusal in group if refusal.nodes],
         }
-        for indices in list(alike.values())[:_REASONS_SHOWN]
+        for group in alike(refusals)[:_REASONS_SHOWN]
     ]
 
 
@@ -136,14 +134,6 @@ def literal(text: str) -> Any:
             f"{text!r} is not a Python literal. Write a number, True, None, a list, or 'text' "
             "in quotes. Anything else can be passed in a cell."
         ) from None
-
-
-def in_words(error: BaseException) -> str:
-    return str(error) if isinstance(error, SurgeryError) else first_line(error)
-
-
-def _is_built_in(action: Pass | Rule) -> bool:
-    return script.spelled(action).startswith("passes.")
 
 
 def _choices(action: Pass, option: str) -> list[str]:

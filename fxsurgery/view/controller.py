@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.fx import Node
 
-from fxsurgery.errors import SurgeryError
+from fxsurgery.errors import SurgeryError, in_words
 from fxsurgery.ir.diff import diff
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite import Found, Match, Step
 from fxsurgery.surgery import Surgery
-from fxsurgery.view.catalogue import Catalogue, in_words, literal
+from fxsurgery.view.catalogue import Catalogue, literal
 from fxsurgery.view.drawing import Drawing
-from fxsurgery.view.layout import TIME_LIMIT
 from fxsurgery.view.outline import members
 from fxsurgery.view.overlays import located
-from fxsurgery.view.scene import Scene
 from fxsurgery.view.skeleton import skeleton
 from fxsurgery.view.stage import Comparison, Stage, preview
 from fxsurgery.view.statistics import statistics
@@ -290,18 +287,16 @@ class Controller:
             again = {"do": "export", "path": path, "portable": portable, "replace": True}
             self.tasks.say(f"{file} exists.", "warning", offer="Replace it", message=again)
             return
-        save: Callable[[], Path]
         if file.suffix.lower() in _PICTURES:
             scene = self.stage.explorer.picture(self.stage.inspected).scene
             opened = sorted(f.group.module for f in scene.frames.values() if f.group.module)
             within = f", within={scene.root.group.module!r}" if scene.root.group.module else ""
-            code = f"fxs.draw(s.program{within}, expand={opened!r}).save({str(file)!r})"
-            save = partial(_save_picture, scene, file)
+            noise = ", noise=True" if self.stage.explorer.noise else ""
+            code = f"fxs.draw(s.program{within}, expand={opened!r}{noise}).save({str(file)!r})"
+            self._saving(code, lambda: Drawing(scene).save(file))
         else:
             code = f"s.save({str(file)!r}{', portable=True' if portable else ''})"
-            save = partial(self.surgery.save, file, portable=portable)
+            self._saving(code, lambda: self.surgery.save(file, portable=portable))
+
+    def _saving(self, code: str, save: Callable[[], Path]) -> None:
         self.tasks.run("Saving", code, lambda: self.tasks.say(f"Saved {save().resolve()}", "done"))
-
-
-def _save_picture(scene: Scene, file: Path) -> Path:
-    return Drawing(scene, TIME_LIMIT).save(file)

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fxsurgery.ir import nodes
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.shims import OpOverload, expression
+from fxsurgery.ir.shims import OpOverload, size_text
 from fxsurgery.ops.custom_op import custom_op_for
 from fxsurgery.rewrite import Step
 from fxsurgery.view.outline import Group, Outline, numbered
@@ -26,7 +26,7 @@ def node_details(program: Program, node: Node, steps: Sequence[Step]) -> dict[st
     facts = {"Type": "" if value is None else nodes.describe(value)}
     if isinstance(value, torch.Tensor):
         if value.layout == torch.strided:
-            facts["Strides"] = f"({', '.join(str(expression(n)) for n in value.stride())})"
+            facts["Strides"] = f"({', '.join(map(size_text, value.stride()))})"
         facts["Device"] = str(value.device)
     if node.graph is program.graph and node.name in program.weights:
         facts["Weight"] = str(program.input_specs[node.name].target)

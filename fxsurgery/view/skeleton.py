@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import keyword
-import math
 import operator
 from collections.abc import Iterable
-from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fxsurgery.errors import SurgeryError
+from fxsurgery.export.statements import Printer, is_name
 from fxsurgery.ir import graphs, nodes
-from fxsurgery.ir.shims import SYMBOLIC, OpOverload, expression
+from fxsurgery.ir.shims import SYMBOLIC, HigherOrderOperator, expression
 from fxsurgery.view.flow import Flow
 
 _MOST_NODES = 200
@@ -31,7 +28,7 @@ def skeleton(flow: Flow, chosen: Iterable[Node]) -> str:
     names = {node: node.name for node in region}
     for node in inputs:
         stem = flow.weights[node].rpartition(".")[2] if node in flow.weights else "x"
-        stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else "weight"
+        stem = stem if is_name(stem) else "weight"
         spellings = (f"{stem}{number or ''}" for number in range(len(names) + 1))
         names[node] = next(name for name in spellings if name not in names.values())
     results = [
@@ -41,15 +38,17 @@ def skeleton(flow: Flow, chosen: Iterable[Node]) -> str:
         and any(user not in region and not nodes.is_metadata_check(user) for user in node.users)
     ]
     parameters = ", ".join(names[node] for node in inputs)
+    printer = Printer()
+    body = [f"    {node.name} = {_call(printer, node, names)}" for node in region]
     lines = [
-        "import torch",
+        *(f"import {module}" for module in sorted({"torch", *printer.modules})),
         "import fxsurgery as fxs",
         "",
         "aten = torch.ops.aten",
         "",
         "",
         f"def my_pattern({parameters}):",
-        *(f"    {node.name} = {_call(node, names)}" for node in region),
+        *body,
         f"    return {', '.join(results or [list(region)[-1].name])}",
         "",
         "",
@@ -74,27 +73,12 @@ def _between(flow: Flow, chosen: set[Node]) -> dict[Node, None]:
     return dict.fromkeys(sorted(region))
 
 
-def _call(node: Node, names: dict[Node, str]) -> str:
-    op = nodes.unwrap(node.target)
-    given = [_spelled(argument, names) for argument in node.args]
-    if op is operator.getitem:
-        return f"{given[0]}[{given[1]}]"
-    given += [f"{name}={_spelled(value, names)}" for name, value in node.kwargs.items()]
-    if isinstance(op, OpOverload):
-        return f"{'' if op.namespace == 'aten' else 'torch.ops.'}{op}({', '.join(given)})"
-    if getattr(op, "__module__", "") == "_operator" and len(given) == 2:
-        return f"{given[0]}.__{op.__name__}__({given[1]})"
-    raise SurgeryError(f"A pattern cannot hold {nodes.op_name(node)}. Leave {node.name} out.")
-
-
-def _spelled(value: Any, names: dict[Node, str]) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(_spelled(item, names) for item in value)}]"
-    if isinstance(value, Node):
-        return names.get(value) or _size(value, names)
-    if isinstance(value, float) and not math.isfinite(value):
-        return f"float('{value}')"
-    return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
+def _call(printer: Printer, node: Node, names: dict[Node, str]) -> str:
+    if isinstance(node.target, HigherOrderOperator):
+        raise SurgeryError(f"A pattern cannot hold {nodes.op_name(node)}. Leave {node.name} out.")
+    for source in node.all_input_nodes:
+        printer.bind(source, names.get(source) or _size(source, names))
+    return printer.call(node)
 
 
 def _size(node: Node, names: dict[Node, str]) -> str:

@@ -8,8 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fxsurgery.errors import SurgeryWarning
-from fxsurgery.view.catalogue import in_words
+from fxsurgery.errors import SurgeryWarning, in_words
 from fxsurgery.view.worker import ASKED, Cancelled, Job, Worker
 
 _PROGRESS_EVERY = 0.1

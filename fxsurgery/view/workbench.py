@@ -13,12 +13,10 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display, update_display
 
-from fxsurgery.errors import SurgeryError
+from fxsurgery.errors import SurgeryError, in_words
 from fxsurgery.surgery import Surgery
-from fxsurgery.view.catalogue import in_words
 from fxsurgery.view.controller import Controller
 from fxsurgery.view.drawing import Drawing
-from fxsurgery.view.layout import TIME_LIMIT
 from fxsurgery.view.panels import Panels
 from fxsurgery.view.resources import asset
 from fxsurgery.view.scene import Scene, first_opened
@@ -26,8 +24,7 @@ from fxsurgery.view.tasks import Tasks
 from fxsurgery.view.worker import WANTED, worker_for
 
 # There is no bundler: the scripts share one module's scope, in this order.
-_SCRIPTS = ("dom.js", "canvas.js", "stage.js", "passes.js", "inspector.js", "results.js")
-_SCRIPTS_LAST = ("toolbar.js", "timeline.js", "main.js")
+_SCRIPTS = "dom canvas stage passes inspector results toolbar timeline main"
 
 
 def _panel() -> Any:
@@ -37,7 +34,7 @@ def _panel() -> Any:
 class Workbench(anywidget.AnyWidget):
     """A view of a ``Surgery`` in which every click is one call on it."""
 
-    _esm = asset(*_SCRIPTS, *_SCRIPTS_LAST)
+    _esm = asset(*(f"{name}.js" for name in _SCRIPTS.split()))
     _css = asset("theme.css", "graph.css", "stage.css", "workbench.css")
 
     _pictures, _stage, _history, _passes = _panel(), _panel(), _panel(), _panel()
@@ -100,7 +97,7 @@ class Workbench(anywidget.AnyWidget):
         stage = self._controller.stage
         outline = stage.explorer.outline(stage.program)
         try:
-            svg = Drawing(Scene(outline, first_opened(outline)), TIME_LIMIT).svg
+            svg = Drawing(Scene(outline, first_opened(outline))).svg
         except SurgeryError as error:
             return {"text/plain": str(error)}
         source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"

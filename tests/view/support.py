@@ -32,3 +32,9 @@ def texts(svg):
     """Every text of a picture. Parsing also proves that it is well-formed."""
     found = ElementTree.fromstring(svg).iter("{http://www.w3.org/2000/svg}text")
     return [element.text for element in found]
+
+
+def ignore_the_clock(monkeypatch):
+    """Let ``optimize`` keep whatever verifies."""
+    monkeypatch.setattr("fxsurgery.measure.optimize._too_slow", lambda *_: "")
+    monkeypatch.setattr("fxsurgery.measure.timing.Timing.slower_than", lambda *_: False)

@@ -2,9 +2,13 @@
 
 import json
 import re
+import runpy
 
 import pytest
+import torch
+import torch.nn.functional as F
 
+from tests.support import assert_same
 from tests.view import lab
 from tests.view.support import AWKWARD
 
@@ -186,6 +190,46 @@ def test_export_and_an_error_that_leaves_it_usable(notebook, bench, folder):
         notebook.run("print(len(torch.export.load('m.pt2').graph.nodes) == len(llama.nodes))")
         == "True"
     )
+
+
+GATED = "s = fxs.Surgery(lambda x: torch.nn.functional.silu(x) * x.sin(), torch.randn(2, 8)); s"
+
+
+def test_optimize_makes_steps_that_can_be_undone(notebook):
+    bench = notebook.show(
+        "import pytest; from tests.view.support import ignore_the_clock\n"
+        f"patches = pytest.MonkeyPatch(); ignore_the_clock(patches); {GATED}"
+    )
+    bench.press("Optimize").press("Run")
+    expect(bench(".fxs-call")).to_have_text("s.optimize()")
+    expect(bench(".fxs-step")).to_have_text(["original", "replace_with_triton×1"])
+    expect(bench(".fxs-notice")).to_contain_text("Kept 1 of 1")
+    assert "gated" in bench.titles() and "silu" in bench.press("Undo").titles()
+    bench.press("Optimize").root.get_by_label("Admit FP8").check()
+    expect(bench.press("Run")(".fxs-call")).to_have_text("s.optimize(lossy=True)")
+    notebook.run("patches.undo()")
+
+
+def test_the_export_menu_writes_source_and_a_pte_that_run(notebook, folder):
+    bench = notebook.show(GATED)
+    notebook.run("s.apply(passes.replace_with_triton);")
+    x, field = torch.randn(2, 8), bench.root.get_by_label
+
+    bench.press("Export")
+    field("Only PyTorch's own operators").check()
+    field("Format").select_option(".html")
+    field("File").fill("gated.py")  # A typed name wins over the format that was chosen.
+    expect(field("Format")).to_have_value(".py")
+    expect(bench.press("Save")(".fxs-call")).to_have_text("s.save('gated.py', portable=True)")
+    assert "import fxsurgery" not in (folder / "gated.py").read_text()
+    assert_same(runpy.run_path(folder / "gated.py")["Model"]()(x), F.silu(x) * x.sin())
+
+    runtime = pytest.importorskip("executorch.runtime").Runtime.get()
+    bench.press("Export")
+    field("Format").select_option(".pte")
+    expect(bench.press("Save")(".fxs-notice")).to_have_text(f"Saved {folder / 'gated.pte'}")
+    method = runtime.load_program(folder / "gated.pte").load_method("forward")
+    assert_same(method.execute([x])[0], F.silu(x) * x.sin())
 
 
 def test_long_work_shows_progress_and_can_be_cancelled(notebook):

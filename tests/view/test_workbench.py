@@ -12,7 +12,7 @@ import fxsurgery as fxs
 from fxsurgery import passes
 from fxsurgery.view import layout
 from tests.support import use_rms_norm
-from tests.view.support import texts
+from tests.view.support import ignore_the_clock, texts
 
 
 class Page:
@@ -151,6 +151,27 @@ def test_a_skeleton_spells_sizes_infinities_and_several_results(sizes):
     assert {"sin", "view", "unbind", "masked_fill"} <= {node.name for node in match.nodes}
 
 
+def test_a_skeleton_spells_arithmetic_on_sizes():
+    def function(x):
+        return x.sin().view(x.shape[0] * 2, 4).cos()
+
+    s = fxs.Surgery(function, (torch.randn(3, 8),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    page = Page(s)
+    for name in s.program.nodes:
+        page.send("select", key=f"n:{name}", add=True)
+    (match,) = s.find(pasted(page))
+    assert {"sin", "view", "cos"} <= {node.name for node in match.nodes}
+
+
+@pytest.mark.parametrize("lossy", [False, True])
+def test_optimize_admits_fp8_only_when_asked(lossy, monkeypatch):
+    ignore_the_clock(monkeypatch)
+    s = fxs.Surgery(torch.nn.Linear(64, 64).eval(), (torch.randn(4, 64),))
+    notice = Page(s).send("optimize", lossy=lossy).status["notice"]
+    assert notice["tone"] == "done" and notice["text"].startswith("Kept ")
+    assert ("quantize_fp8" in [step.name for step in s.steps]) == lossy
+
+
 def test_time_sums_up_through_folded_groups(s):
     page = Page(s).send("profile")
     timed = s.last_profile.of(s.program)
@@ -187,8 +208,11 @@ def test_the_display_bundle_holds_the_widget_and_a_picture(s):
     assert "layers.0–3" in texts(data["image/svg+xml"])
 
 
-def test_an_exported_picture_is_what_its_call_draws(s, tmp_path):
-    page = Page(s).send("toggle", key="g:layers.0").send("export", path=str(tmp_path / "g.svg"))
+@pytest.mark.parametrize("noise", [False, True])
+def test_an_exported_picture_is_what_its_call_draws(s, noise, tmp_path):
+    page = Page(s).send("noise", shown=noise).send("toggle", key="g:layers.0")
+    page.send("toggle", key="g:layers.0.input_layernorm")
+    page.send("export", path=str(tmp_path / "g.svg"))
     assert "self_attn" in texts(written := (tmp_path / "g.svg").read_text(encoding="utf-8"))
     assert eval(page.status["code"], {"fxs": fxs, "s": s}).read_text(encoding="utf-8") == written
     page.send("export", path=str(tmp_path / "m.txt"))

@@ -102,10 +102,8 @@ function shortcut(app, event) {
   else if (event.key === "z" && history.applied) app.send("undo");
   else if (event.key === "y" && history.applied < history.steps.length) app.send("redo");
   else if (by && stage.comparison) app.send("change", { index: stage.comparison.change + by });
-  else if (by && passes.rows.some((row) => row.name === passes.chosen?.name && row.count)) {
-    const { cursor } = passes.chosen;
-    app.send("walk", { index: cursor === null ? Math.min(by, 0) : cursor + by, previewing: stage.mode === "preview" });
-  } else return;
+  else if (by && passes.rows.some((row) => row.name === passes.chosen?.name && row.count)) walkMatches(app, by);
+  else return;
   event.preventDefault();
 }
 

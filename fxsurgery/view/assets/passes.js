@@ -34,18 +34,14 @@ function mountPasses(app) {
   }
 
   function walker({ cursor, match }, count) {
-    const walk = (by) => () => {
-      const at = chosen().cursor;
-      app.send("walk", { index: at === null ? Math.min(by, 0) : at + by, previewing: previewing() });
-    };
     const preview = () => app.send("walk", { index: chosen().cursor ?? 0, previewing: !previewing() });
     return [
       h(
         ".row",
         {},
-        iconButton("previous", "Previous match", walk(-1)),
+        iconButton("previous", "Previous match", () => walkMatches(app, -1)),
         h("span.position", {}, cursor === null ? counted(count, "match", "matches") : `${cursor + 1} of ${count}`),
-        iconButton("next", "Next match", walk(1)),
+        iconButton("next", "Next match", () => walkMatches(app, 1)),
         h(".grow"),
         h("button", { "aria-pressed": previewing(), onclick: preview }, "Preview"),
       ),
@@ -117,6 +113,12 @@ function mountPasses(app) {
     if (!same) list.replaceChildren(...elements);
   });
   return list;
+}
+
+/** To the next match or the previous one; from none, to the first or the last. */
+function walkMatches(app, by) {
+  const { cursor } = app.state.passes.chosen;
+  app.send("walk", { index: cursor === null ? Math.min(by, 0) : cursor + by, previewing: app.state.stage.mode === "preview" });
 }
 
 /** scrollIntoView would scroll the notebook too. */

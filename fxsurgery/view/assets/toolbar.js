@@ -49,17 +49,24 @@ function menuForm(label, submit, ...children) {
 }
 
 function exportMenu(app) {
-  const path = h("input.literal", { type: "text", "aria-label": "File", value: "model.pt2", required: true });
-  const portable = h("input", { type: "checkbox" });
-  const onchange = ({ target }) => {
-    path.value = path.value.replace(/(\.\w+)?$/, target.value);
-    portable.disabled = ![".pt2", ".py"].includes(target.value);
+  // The file's name decides, whether it was typed or a format was chosen.
+  const oninput = () => {
+    const suffix = path.value.trim().match(/\.\w+$/)?.[0];
+    if (suffix in FORMATS) format.value = suffix;
+    portable.disabled = ![".pt2", ".py"].includes(format.value);
+  };
+  const onchange = () => {
+    path.value = path.value.trim().replace(/(\.\w+)?$/, format.value);
+    oninput();
   };
   const options = Object.entries(FORMATS).map(([value, label]) => h("option", { value }, label));
+  const format = h("select", { "aria-label": "Format", onchange }, options);
+  const path = h("input.literal", { type: "text", "aria-label": "File", value: "model.pt2", required: true, oninput });
+  const portable = h("input", { type: "checkbox" });
   return menuForm(
     "Export",
     () => app.send("export", { path: path.value, portable: portable.checked && !portable.disabled }),
-    h("select", { "aria-label": "Format", onchange }, options),
+    format,
     path,
     h("label.check", {}, portable, "Only PyTorch's own operators"),
     h("button.primary", {}, "Save"),
