@@ -87,7 +87,7 @@ def fused(layer: Layer, inputs: tuple[Tensor, Tensor]) -> dict[str, Callable[[],
     return {
         backend: partial(ops.linear_epilogue, *arguments, backend)
         for backend in BACKENDS
-        if ops.linear_epilogue_unfit(*arguments, backend) is None
+        if ops.linear_epilogue.unfit(*arguments, backend) is None
     }
 
 

@@ -1,15 +1,19 @@
 """Whole models after ``optimize()``, timed in turn with eager and ``torch.compile``.
 
-python -m benchmarks.models [prefill] [replay] [encoders]
+    python -m benchmarks.models [prefill] [replay] [encoders]
+
+The exit status is 1 if a result is wrong; a missed speed target is marked in its table.
 """
 
 from __future__ import annotations
 
 import argparse
+import copy
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,11 +23,13 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import fxsurgery as fxs
-from benchmarks.timing import print_table, time_in_turn
+from benchmarks.timing import host_milliseconds, print_table, ratio, time_in_turn
 from fxsurgery.measure.replay import recorded
 
 DEVICE = torch.device("cuda")
 Calls = dict[str, Callable[[], Tensor]]
+# Deep models with random weights turn FP8's 4% at each product into a third at the end.
+MOST_LOSSY_ERROR = 0.5
 
 
 def build(model_class: Any, config: Any) -> nn.Module:
@@ -91,9 +97,9 @@ def compiled(model: Any, given: Tensor) -> Callable[[], Tensor]:
     return hidden_state(torch.compile(model, dynamic=False), given)
 
 
-def replayed(call: Callable[[], Tensor], ids: Tensor) -> Callable[[], Tensor]:
+def replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """A bare replay, without the copies in and out that our own module makes."""
-    graph, output = recorded(call, ids.device)
+    graph, output = recorded(call, DEVICE)
 
     def run() -> Tensor:
         graph.replay()
@@ -103,7 +109,6 @@ def replayed(call: Callable[[], Tensor], ids: Tensor) -> Callable[[], Tensor]:
 
 
 def optimized(s: fxs.Surgery, given: Tensor, **options: Any) -> Callable[[], Tensor]:
-    """``optimize`` keeps a step only if it verifies, which is the check of our results."""
     started = time.perf_counter()
     print(
         f"\n{s.optimize(**options)}\nThat took {time.perf_counter() - started:.0f} s.", flush=True
@@ -111,27 +116,34 @@ def optimized(s: fxs.Surgery, given: Tensor, **options: Any) -> Callable[[], Ten
     return hidden_state(s.module(cuda_graph=options.get("cuda_graph", False)), given)
 
 
-def compare(title: str, calls: Calls, against: str) -> None:
-    expected = calls["eager"]().float()
-    errors = {
-        n: ((c().float() - expected).norm() / expected.norm()).item() for n, c in calls.items()
-    }
-    if not all(error < 1 for error in errors.values()):
-        raise AssertionError(f"A result has nothing in common with eager's: {errors}")
-    times = time_in_turn(calls, rounds=20, with_host=True)
+def compare(title: str, model: Any, given: Tensor, calls: Calls, targets: dict[str, float]) -> None:
+    """Check against float32, where a result may err twice as much as eager's. Then time."""
+    calls = {"eager": hidden_state(model, given), **calls}
+    wide = given.float() if given.is_floating_point() else given
+    truth = hidden_state(copy.deepcopy(model).float(), wide)()
+    errors = {name: float((call() - truth).norm() / truth.norm()) for name, call in calls.items()}
+    for name, error in errors.items():
+        most = MOST_LOSSY_ERROR if "lossy" in name else 2 * errors["eager"]
+        if not error <= most:
+            raise SystemExit(f"{title}: {name} is wrong, with errors of {errors}")
+    times = time_in_turn(calls, with_host=True)
     rows = [
         {
             "variant": name,
             "ms": f"{times[name] / 1000:.2f}",
-            f"against {against}": f"{times[against] / times[name]:.2f}x",
-            "relative L2 from eager": f"{errors[name]:.3f}",
+            "host's ms": f"{host_milliseconds(call):.2f}",
+            "against eager": ratio(times[name], times["eager"], 1.0 if "optimize" in name else 0),
+            "against torch.compile": ratio(
+                times[name], times["torch.compile"], targets.get(name, 0)
+            ),
+            "relative L2 from float32": f"{errors[name]:.3f}",
         }
-        for name in calls
+        for name, call in calls.items()
     ]
     print_table(title, rows)
 
 
-def kernel_times(call: Callable[[], Tensor]) -> None:
+def kernel_times(name: str, call: Callable[[], Tensor]) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         call()
         torch.cuda.synchronize()
@@ -145,7 +157,7 @@ def kernel_times(call: Callable[[], Tensor]) -> None:
         }
         for event in events
     ]
-    print_table("Its kernels", rows)
+    print_table(f"The kernels of {name}", rows)
 
 
 def prefill() -> None:
@@ -153,40 +165,55 @@ def prefill() -> None:
     s = fxs.Surgery(model, (ids,))
     lossy = fxs.Surgery(s.original)
     calls = {
-        "eager": hidden_state(model, ids),
         "torch.compile": compiled(model, ids),
         "restructured by hand, compiled": restructured(model, ids),
         "optimize()": optimized(s, ids),
         "optimize(lossy=True)": optimized(lossy, ids, lossy=True),
-        "the same as a CUDA graph": hidden_state(lossy.module(cuda_graph=True), ids),
     }
-    compare("Llama-1B, 4 x 2048 tokens", calls, against="torch.compile")
-    kernel_times(calls["optimize()"])
-    kernel_times(calls["optimize(lossy=True)"])
+    targets = {"optimize()": 1.35, "optimize(lossy=True)": 1.9}
+    compare("Llama-1B, 4 x 2048 tokens", model, ids, calls, targets)
+    for name in targets:
+        kernel_times(name, calls[name])
 
 
 def replay() -> None:
     model, ids = llama_1b(), tokens(1, 128)
     calls = {
-        "eager": hidden_state(model, ids),
-        "torch.compile": replayed(compiled(model, ids), ids),
+        "torch.compile": replayed(compiled(model, ids)),
         "optimize()": optimized(fxs.Surgery(model, (ids,)), ids, cuda_graph=True),
     }
-    compare("Llama-1B, 1 x 128 tokens, as CUDA graphs but for eager", calls, "torch.compile")
+    title = "Llama-1B, 1 x 128 tokens, as CUDA graphs but for eager"
+    compare(title, model, ids, calls, {"optimize()": 1.15})
 
 
-def _encoders() -> Iterator[tuple[str, nn.Module, Tensor]]:
-    hf = transformers
-    yield "BERT-base, 32 x 512", build(hf.BertModel, hf.BertConfig()), tokens(32, 512)
-    yield "GPT-2, 8 x 1024", build(hf.GPT2Model, hf.GPT2Config(use_cache=False)), tokens(8, 1024)
-    images = torch.randn(64, 3, 224, 224, device=DEVICE, dtype=torch.bfloat16)
-    yield "ViT-base, 64 images", build(hf.ViTModel, hf.ViTConfig()), images
+ENCODERS: dict[str, Callable[[], tuple[Any, Tensor]]] = {
+    "BERT-base, 32 x 512": lambda: (
+        build(transformers.BertModel, transformers.BertConfig()),
+        tokens(32, 512),
+    ),
+    "GPT-2, 8 x 1024": lambda: (
+        build(transformers.GPT2Model, transformers.GPT2Config(use_cache=False)),
+        tokens(8, 1024),
+    ),
+    "ViT-base, 64 images": lambda: (
+        build(transformers.ViTModel, transformers.ViTConfig()),
+        torch.randn(64, 3, 224, 224, device=DEVICE, dtype=torch.bfloat16),
+    ),
+}
 
 
 def encoders() -> None:
-    for title, model, given in _encoders():
-        ours = optimized(fxs.Surgery(model, (given,)), given)
-        compare(title, {"eager": hidden_state(model, given), "optimize()": ours}, against="eager")
+    for title, make in ENCODERS.items():
+        model, given = make()
+        calls = {
+            "torch.compile": compiled(model, given),
+            "optimize()": optimized(fxs.Surgery(model, (given,)), given),
+        }
+        compare(title, model, given, calls, {})
+
+
+def compiled_encoder(title: str) -> Callable[[], Tensor]:
+    return compiled(*ENCODERS[title]())
 
 
 PARTS = {"prefill": prefill, "replay": replay, "encoders": encoders}
@@ -194,6 +221,7 @@ PEERS: dict[str, Callable[[], Callable[[], Tensor]]] = {
     "prefill compiled": lambda: compiled(llama_1b(), tokens(4, 2048)),
     "prefill restructured": lambda: restructured(llama_1b(1), tokens(4, 2048)),
     "replay compiled": lambda: compiled(llama_1b(), tokens(1, 128)),
+    **{f"encoders {title}": partial(compiled_encoder, title) for title in ENCODERS},
 }
 
 

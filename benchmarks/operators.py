@@ -12,7 +12,6 @@ import argparse
 import importlib.util
 import multiprocessing
 import os
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -28,7 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils import _pytree as pytree
 
-from benchmarks.timing import figure, print_table, time_in_turn
+from benchmarks.timing import figure, host_milliseconds, print_table, ratio, time_in_turn
 from fxsurgery import ops
 from fxsurgery.ops.custom_op import CustomOp
 
@@ -192,9 +191,7 @@ def measure(work: Workload) -> dict[str, object]:
     ours = times.pop("ours")
     row: dict[str, object] = {"Work": work.name, "Ours": ours}
     for peer, theirs in times.items():
-        ratio, target = theirs / ours, work.targets.get(peer, 0)
-        miss = f", misses {target}x" if ratio < target else ""
-        row[peer] = f"{figure(theirs)} ({ratio:.2f}x{miss})"
+        row[peer] = f"{figure(theirs)} ({ratio(ours, theirs, work.targets.get(peer, 0))})"
     return row
 
 
@@ -212,14 +209,7 @@ def host_times() -> list[dict[str, object]]:
         "scaled_linear": partial(ops.scaled_linear, *codes, *codes, None, torch.bfloat16),
         "torch.add": partial(torch.add, x, x),
     }
-    row: dict[str, object] = {}
-    for name, call in calls.items():
-        call()
-        start = time.perf_counter()
-        for _ in range(1000):
-            call()
-        row[name] = (time.perf_counter() - start) * 1000
-    return [row]
+    return [{name: 1000 * host_milliseconds(call, repeats=200) for name, call in calls.items()}]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""SmolLM2's perplexity on a fixed text, before and after the passes.
+"""SmolLM2's perplexity on a fixed text, before and after ``optimize()``.
 
     python -m benchmarks.perplexity --device cuda
 
@@ -32,7 +32,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
-    parser.add_argument("--skip", nargs="*", help="modules that quantize_fp8 leaves alone")
     options = parser.parse_args()
     device = torch.device(options.device)
 
@@ -45,21 +44,26 @@ def main() -> int:
 
     original = perplexity(model, ids)
     print(f"original: {original:.3f}")
-    quantize = passes.quantize_fp8
-    if options.skip is not None:
-        quantize = quantize(skip=options.skip)
-    fusions = [passes.fuse_rms_norm, passes.fuse_rope, passes.replace_with_triton]
-    stages = [
-        ("without FP8", [passes.merge_linears, *fusions], LOSSLESS_LIMIT),
-        ("with FP8", [quantize, passes.fuse_quant], FP8_LIMIT),
+    captured, held = fxs.Surgery(model, (ids,)).program, True
+    # So small a model waits for the host, and only as a CUDA graph does it keep every kernel.
+    graph = device.type == "cuda"
+    # FP8 is applied outright, since optimize() would drop it wherever it is no faster.
+    fp8 = [passes.merge_linears, passes.fuse_rms_norm, passes.quantize_fp8, passes.fuse_quant]
+    variants = [
+        ("optimize()", [], False, LOSSLESS_LIMIT),
+        *[("optimize(cuda_graph=True)", [], True, LOSSLESS_LIMIT)] * graph,
+        (f"FP8 on every linear, then optimize(cuda_graph={graph})", fp8, graph, FP8_LIMIT),
     ]
-    s, held = fxs.Surgery(model, (ids,)), True
-    for name, actions, limit in stages:
-        counts = ", ".join(f"{each!r} {len(s.apply(each).matches)}" for each in actions)
-        now = perplexity(s.module(), ids)
+    for name, actions, cuda_graph, limit in variants:
+        s = fxs.Surgery(captured)
+        for action in actions:
+            s.apply(action)
+        s.optimize(cuda_graph=cuda_graph)
+        now = perplexity(s.module(cuda_graph=cuda_graph), ids)
         change = now / original - 1
         held &= abs(change) <= limit
-        print(f"{name}: {now:.3f} ({change:+.2%}, limit {limit:.1%}) after {counts}")
+        steps = ", ".join(f"{step.name} {len(step.matches)}" for step in s.steps)
+        print(f"{name}: {now:.3f} ({change:+.2%}, limit {limit:.1%}) after {steps}", flush=True)
     return 0 if held else 1
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.metadata
+import random
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -22,16 +24,17 @@ def time_in_turn(
 ) -> dict[str, float]:
     """Median microseconds of each call, from a cold L2 cache.
 
-    Every round runs each call once, so drifting clocks affect all alike. ``with_host`` counts the
-    time that the GPU waits for Python, as a whole model would; otherwise the host runs ahead.
+    Every round runs each call once, so drifting clocks affect all alike. The order is shuffled,
+    since a call that draws much power slows the next. ``with_host`` counts the time that the GPU
+    waits for Python, as a whole model would; otherwise the host runs ahead.
     """
     for call in (*calls.values(), *calls.values()):
         call()
     flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in calls}
-    order = list(calls)
+    shuffler = random.Random(0)
     for _ in range(rounds):
-        for name in order:
+        for name in shuffler.sample(list(calls), len(calls)):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             flush.sum()  # a read: written lines would be evicted at the timed call's expense
             if with_host:
@@ -42,12 +45,23 @@ def time_in_turn(
             calls[name]()
             end.record()
             events[name].append((start, end))
-        order.append(order.pop(0))
     torch.cuda.synchronize()
     return {
         name: 1000 * statistics.median(start.elapsed_time(end) for start, end in pairs)
         for name, pairs in events.items()
     }
+
+
+def host_milliseconds(call: Callable[[], object], repeats: int = 1) -> float:
+    """The median time in which a call returns, with the GPU idle at the start."""
+    samples = []
+    for _ in range(9):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        samples.append(time.perf_counter() - started)
+    return 1000 * statistics.median(samples) / repeats
 
 
 def print_table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
@@ -57,6 +71,11 @@ def print_table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for row in rows:
         print(f"| {' | '.join(figure(row.get(column, '')) for column in columns)} |", flush=True)
+
+
+def ratio(ours: float, theirs: float, target: float = 0.0) -> str:
+    """How many times as fast ours is, and the target if that falls short of it."""
+    return f"{theirs / ours:.2f}x" + (f", misses {target}x" if theirs / ours < target else "")
 
 
 def figure(value: object) -> str:
