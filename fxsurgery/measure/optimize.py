@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-
-import torch
 
 from fxsurgery import passes
 from fxsurgery.errors import SurgeryError
@@ -110,14 +108,18 @@ def optimize(
         raise SurgeryError(f"cuda_graph=True needs a CUDA GPU, not {chosen}. Leave it off.")
     if cuda_graph:
         replay.check_recordable(original)
-    clock = _Clock(original, chosen, inputs, cuda_graph)
+    timed_inputs = running.input_sets(original, inputs)[0]
+
+    def times(*programs: Program) -> list[Timing]:
+        return timing.time_programs(programs, timed_inputs, chosen, replayed=cuda_graph)
+
     program, decisions = original, []
     candidates = list(_candidates(lossy))
     with progress("optimize", len(candidates)) as advance:
         for candidate in candidates:
             steps = _steps(program, candidate, make_step)
             if steps:
-                before, after = clock.times(program, steps[-1].after)
+                before, after = times(program, steps[-1].after)
                 objection = _too_slow(candidate, before, after)
                 report = None if objection else verify(program, steps, device=chosen, inputs=inputs)
                 if report is not None and (doubts := (*report.failures, *report.unchecked)):
@@ -130,7 +132,7 @@ def optimize(
             advance()
     speedup = 1.0
     if program is not original:
-        first, last = clock.times(original, program)
+        first, last = times(original, program)
         if last.slower_than(first):  # Losses too small to see one by one may add up.
             undone: dict[str, Any] = {"kept": False, "reason": "all together were slower"}
             decisions = [replace(each, **undone) if each.kept else each for each in decisions]
@@ -161,28 +163,3 @@ def _too_slow(candidate: Candidate, before: Timing, after: Timing) -> str:
     if candidate.must_gain and not after.faster_than(before):
         return f"no clear gain ({ratio})"
     return ""
-
-
-class _Clock:
-    """Times a change in turn with the program before it."""
-
-    def __init__(
-        self, original: Program, device: torch.device, inputs: Any, replayed: bool
-    ) -> None:
-        self._device, self._replayed = device, replayed
-        self._inputs = running.input_sets(original, inputs)[0]
-
-    def times(self, before: Program, after: Program) -> Sequence[Timing]:
-        programs = (before, after)
-        placed: dict[int, torch.Tensor] = {}
-        with running.measuring_on(self._device):
-            given = [timing.arguments(p, self._inputs, self._device, placed) for p in programs]
-            calls = [
-                timing.as_call(*pair, self._device) for pair in zip(programs, given, strict=True)
-            ]
-            if self._replayed:
-                recordings = [replay.recorded(call, self._device) for call in calls]
-                measured = timing.time_calls([g.replay for g, _ in recordings], self._device)
-            else:
-                measured = timing.time_calls(calls, self._device)
-        return measured

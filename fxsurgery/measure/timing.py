@@ -16,8 +16,7 @@ from fxsurgery.errors import SurgeryError, first_line
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.interpreter import runnable
 from fxsurgery.ir.program import Program
-from fxsurgery.measure import running
-from fxsurgery.measure.running import Device
+from fxsurgery.measure import replay, running
 from fxsurgery.progress import progress
 
 _WARM_UPS = 2
@@ -64,18 +63,16 @@ class Timing:
 
 
 def time_programs(
-    programs: Sequence[Program], *, device: Device = None, inputs: Any = None
+    programs: Sequence[Program], inputs: Inputs, device: torch.device, *, replayed: bool = False
 ) -> list[Timing]:
-    """Time programs that take the same inputs, as ``module()`` runs them: host time included."""
-    chosen = running.choose_device(programs[0], device)
-    call = one_input_set(programs[0], inputs)
-    with running.measuring_on(chosen):
+    """As ``module()`` runs them, the host's time included; or ``replayed`` as CUDA graphs."""
+    with running.measuring_on(device):
         placed: dict[int, Tensor] = {}
-        calls = [
-            as_call(program, arguments(program, call, chosen, placed), chosen)
-            for program in programs
-        ]
-        return time_calls(calls, chosen)
+        calls = [as_call(p, arguments(p, inputs, device, placed), device) for p in programs]
+        if not replayed:
+            return time_calls(calls, device)
+        recordings = [replay.recorded(call, device) for call in calls]
+        return time_calls([graph.replay for graph, _ in recordings], device)
 
 
 def one_input_set(program: Program, inputs: Any) -> Inputs:

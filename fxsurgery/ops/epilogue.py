@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxsurgery.epilogue import Epilogue, EpilogueError, evaluate, generate, parse
+from fxsurgery.epilogue import Epilogue, EpilogueError, generate, parse
 from fxsurgery.epilogue.expression import DTYPES, Kind
+from fxsurgery.epilogue.reference import evaluate
 from fxsurgery.kernels.launch import (
     Fill,
     allocator,

@@ -3,7 +3,7 @@ import torch
 
 import fxsurgery as fxs
 from fxsurgery import demo, passes
-from fxsurgery.measure import optimize
+from fxsurgery.measure import timing
 from fxsurgery.measure.timing import Timing
 from tests.support import assert_same, count
 
@@ -16,10 +16,10 @@ def s():
 def clock(monkeypatch, cost):
     """Let a program's time follow from its operators, so that no test depends on a real clock."""
 
-    def times(self, before, after):
-        return [Timing((cost(fxs.Surgery(p)),) * 7) for p in (before, after)]
+    def times(programs, *args, **kwargs):
+        return [Timing((cost(fxs.Surgery(p)),) * 7) for p in programs]
 
-    monkeypatch.setattr(optimize._Clock, "times", times)
+    monkeypatch.setattr(timing, "time_programs", times)
 
 
 def outcomes(result):

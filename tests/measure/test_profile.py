@@ -68,7 +68,7 @@ def test_time_goes_to_steps_nodes_and_modules(s):
 
 def test_two_programs_in_turn(s):
     s.bypass("work_1")
-    old, new = time_programs([s.original, s.program], device="cpu")
+    old, new = time_programs([s.original, s.program], s.program.example_inputs, torch.device("cpu"))
     assert new.faster_than(old) and old.slower_than(new) and not old.slower_than(old)
 
 
