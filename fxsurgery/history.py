@@ -52,8 +52,8 @@ class History:
     def jump(self, count: int) -> None:
         """Undo or redo until ``count`` steps are applied. 0 is the original."""
         steps, _ = self._history
-        if not 0 <= count <= len(steps):
-            raise SurgeryError(f"Cannot jump to step {count}: choose from 0 to {len(steps)}.")
+        if not isinstance(count, int) or not 0 <= count <= len(steps):
+            raise SurgeryError(f"Cannot jump to step {count!r:.50}: choose from 0 to {len(steps)}.")
         self._move(steps, count)
 
     def _record(self, step: Step) -> Step:

@@ -160,7 +160,7 @@ class Surgery(History):
     def _remember(self, action: Any) -> None:
         """Keep the user's own rules for the workbench; a redefined one replaces its namesake."""
         for each in action if isinstance(action, list | tuple) else [action]:
-            own = isinstance(each, Pass | Rule) and not script.spelled(each).startswith("passes.")
+            own = isinstance(each, Pass | Rule) and not script.is_built_in(each)
             if own and self.rules.get(each.name) is not each:
                 self.rules[each.name] = each
                 self._notify()
@@ -231,7 +231,17 @@ class Surgery(History):
         if accuracy != "rounding":
             arguments["accuracy"] = accuracy
         code = script.call(edit, **arguments)
-        return self._record(Step(edit, program, after, (match,), (), sites, edit, arguments, code))
+        step = Step(
+            edit,
+            program,
+            after,
+            matches=(match,),
+            sites=sites,
+            action=edit,
+            arguments=arguments,
+            code=code,
+        )
+        return self._record(step)
 
     # ------------------------------------------------------------------------------ measure
 
@@ -336,7 +346,15 @@ def _step(program: Program, action: Any, within: str | None = None, at: Any = No
         names = [program.names[match.root] for match in found]
         arguments = {"at": names[0] if len(names) == 1 else names}
     after, sites = rewrite(program, found.matches)
-    code = script.call("apply", script.spelled(action), **arguments)
-    outcome = (found.matches, found.refusals, sites)
-    rules = tuple(rule.name for rule in chosen.rules)
-    return Step(chosen.name, program, after, *outcome, chosen, arguments, code, rules)
+    return Step(
+        chosen.name,
+        program,
+        after,
+        matches=found.matches,
+        refusals=found.refusals,
+        sites=sites,
+        action=chosen,
+        arguments=arguments,
+        code=script.call("apply", script.spelled(action), **arguments),
+        rules=tuple(rule.name for rule in chosen.rules),
+    )

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,6 +107,23 @@ def test_a_pass_is_a_value_with_options(s):
         tidy(norm=True)
     with pytest.raises(fxs.RuleError, match="not a pass"):
         s.apply("decompose_sdpa")
+
+
+def test_values_offer_what_the_manual_promises_and_nothing_else(s):
+    docs = Path(__file__).parent.parent / "docs"
+    api, rules = ((docs / page).read_text(encoding="utf-8") for page in ("api.md", "rules.md"))
+    cursors = []
+    refusal = s.why_not(fxs.rule(root="silu")(cursors.append))
+    step = s.apply(use_rms_norm)
+    values = [s.program, step, step.matches[0], refusal, step.sites[0], passes.cleanup]
+    for kind, value in [*((type(v).__name__, v) for v in values), ("Rule", use_rms_norm)]:
+        row = re.search(rf"^\| `{kind}` \|(.*)", api, re.MULTILINE)[1]
+        assert sorted(re.findall(r"`(\w+)", row)) == dir(value), kind
+        assert all(hasattr(value, name) for name in dir(value))
+    at = cursors[0]
+    for value in (at, at.graph, at.match(lambda x: torch.nn.functional.silu(x))):
+        for name in dir(value):
+            assert hasattr(value, name) and re.search(rf"`(\w*\.)?{name}[`(]", rules), name
 
 
 def test_a_saved_file_runs_in_a_process_that_imports_only_fxsurgery(tmp_path):

@@ -18,10 +18,8 @@ from fxsurgery.ir import graphs, nodes
 
 
 def operands(node: Node) -> list[Node]:
-    """The nodes among the arguments, in order and with repeats."""
-    found: list[Node] = []
-    fx.map_arg((node.args, [node.kwargs[key] for key in sorted(node.kwargs)]), found.append)
-    return found
+    """The nodes among the arguments, whatever the order in which keywords were given."""
+    return nodes.operands(node.args, dict(sorted(node.kwargs.items())))
 
 
 def align(old: fx.Graph, new: fx.Graph, placeholders: Mapping[Node, Node]) -> dict[Node, Node]:

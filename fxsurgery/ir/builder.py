@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import keyword
 import operator
 import re
@@ -94,7 +93,7 @@ class GraphBuilder:
         self._check_open()
         if not isinstance(args, tuple | list):
             raise SurgeryError("An operator's arguments come as a tuple. For one, write (x,).")
-        op = getattr(op, "overload", op) if not hasattr(op, "_qualified_op_name") else op
+        op = nodes.as_operator(op)
         given = (tuple(args), dict(kwargs or {}))
         fake_args, fake_kwargs = pytree.tree_map(self._fake_argument, given)
         try:
@@ -184,12 +183,8 @@ class GraphBuilder:
             while part in _RESERVED or prefix + part in self._weights:
                 part += "_"
             prefix += f"{part}."
-        for candidate in itertools.chain([last], (f"{last}_{i}" for i in itertools.count(1))):
-            key = prefix + candidate
-            taken = any(f"{other}.".startswith(f"{key}.") for other in self._weights)
-            if not taken and candidate not in _RESERVED:
-                break
-        return key
+        taken = {*graphs.enclosing(self._weights), *(prefix + word for word in _RESERVED)}
+        return graphs.unused_name(prefix + last, taken)
 
     def _fake_argument(self, argument: Any) -> Any:
         if isinstance(argument, Value | Node):
@@ -251,9 +246,9 @@ def _identifier(name: str) -> str:
 
 def _overload(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The overload that the arguments select, given an operator's whole family."""
-    family = getattr(op, "_op", None) if not isinstance(op, OpOverloadPacket) else op
+    family = op if isinstance(op, OpOverloadPacket) else shims.wrapped_operator(op)
     if isinstance(family, OpOverloadPacket):
-        return getattr(op, torch._C._jit_resolve_packet(family._qualified_op_name, *args, **kwargs))
+        return getattr(op, shims.overload_for(family, args, kwargs))
     is_arithmetic = getattr(op, "__module__", None) == "_operator" and (
         isinstance(args[0], tuple | list) or not any(isinstance(a, torch.Tensor) for a in args)
     )

@@ -12,11 +12,12 @@ import torch
 from torch.fx import Node
 
 from fxsurgery.ir import nodes
-from fxsurgery.ir.shims import OpOverload, expression
+from fxsurgery.ir.shims import OpOverload, expression, overload_name
 
 _FAMILIES = {
     "cast": "to _to_copy type_as dim_order_ops._to_dim_order_copy prims.convert_element_type",
     "copy": "clone contiguous alias lift_fresh lift_fresh_copy dim_order_ops._clone_dim_order",
+    "assign": "copy",  # It returns its second argument's values, so it is no clone of the first.
     "reshape": "view _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze",
     "permute": "transpose t mT numpy_T swapaxes swapdims",
     "expand": "expand_as broadcast_to",
@@ -68,7 +69,7 @@ def family(op: Any) -> str:
     if isinstance(op, OpOverload):
         if torch.Tag.view_copy in op.tags:
             name = name.removesuffix("_copy")
-        if name == "view" and op._overloadname == "dtype":
+        if name == "view" and overload_name(op) == "dtype":
             return "bitcast"
     return _FAMILY_OF.get(name, name)
 
@@ -89,7 +90,9 @@ def canonical(node: Node) -> Call:
     operand = first[-1] if isinstance(first, list | tuple) and first else first
     if not nodes.is_tensor(operand) or op.namespace != "aten":
         return Call(name, args)
-    rank = max(nodes.value_of(operand).dim() + (name == "stack"), 1)
+    # Where operands broadcast, axes are those of the largest.
+    ranks = (nodes.value_of(n).dim() for n in node.all_input_nodes if nodes.is_tensor(n))
+    rank = max(max(ranks) + (name == "stack"), 1)
     if name == "permute":
         return Call(name, {"self": first, "dims": _permutation(node, args, rank)})
     if isinstance(args.get("dim"), int):

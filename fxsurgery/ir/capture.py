@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
 from fxsurgery.errors import CaptureError, SurgeryWarning, first_line
-from fxsurgery.ir import edge, functional, graphs, lifting, pt2, shims
+from fxsurgery.ir import edge, functional, graphs, guards, lifting, nodes, pt2
 from fxsurgery.ir.calling import Calling, Inputs, as_inputs
 from fxsurgery.ir.dialect import ATEN
 from fxsurgery.ir.program import Program
@@ -76,9 +76,13 @@ def from_exported(
     exported: ExportedProgram, *, name: str | None = None, edge_config: Any = None
 ) -> Program:
     """A functional program that shares the weights of ``exported`` and nothing else."""
+    root = exported.module_call_graph[0].signature
+    assert root is not None
+    calling = Calling.of(root.in_spec, root.out_spec, root.forward_arg_names or ())
+    assumed = guards.of_exported(exported, calling)  # A retrace forgets those of a loaded file.
     graph_module = graphs.copy_graph_module(exported.graph_module)
     if not functional.remove_private_writes(graph_module):
-        exported = exported.run_decompositions({})
+        exported = _functionalised(exported)
         graph_module = graphs.copy_graph_module(exported.graph_module)
     functional.inline_no_grad_blocks(graph_module)
 
@@ -90,8 +94,6 @@ def from_exported(
             "The program has ordered side effects, such as printing, which a rewrite could not "
             "keep in order. Remove those calls from the model and capture it again."
         )
-    root = exported.module_call_graph[0].signature
-    assert root is not None
     is_edge = edge_config is not None or edge.holds_edge_ops(graph_module)
     program = Program(
         name=name or _class_name(graph_module),
@@ -99,16 +101,33 @@ def from_exported(
         input_specs=specs,
         output_specs=tuple(exported.graph_signature.output_specs),
         weights={key: stored[spec.target] for key, spec in specs.items() if spec.target},
-        calling=Calling.of(root.in_spec, root.out_spec, root.forward_arg_names or ()),
+        calling=calling,
         range_constraints=exported.range_constraints,
         dialect=edge.dialect(edge_config) if is_edge else ATEN,
         verifiers=tuple(exported.verifiers),
-        guards=shims.guards_of(exported),
+        guards=assumed,
     )
     # Running the model afterwards must not change the state that the program starts from.
     weights = {**program.private_weights(), **program.constants}
     examples = exported.example_inputs and _separate_copies(exported.example_inputs)
     return dataclasses.replace(program, weights=weights, example_inputs=examples)
+
+
+def _functionalised(exported: ExportedProgram) -> ExportedProgram:
+    def writes() -> list[Any]:
+        return [n.target for n in graphs.all_nodes(exported.graph_module) if nodes.writes(n)]
+
+    exported = exported.run_decompositions({})
+    # A norm whose schema hides that it updates its statistics is seen through only in pieces.
+    if hidden := writes():
+        table = torch.export.default_decompositions()
+        exported = exported.run_decompositions({op: table[op] for op in hidden if op in table})
+    if hidden := writes():
+        raise CaptureError(
+            f"{nodes.operator_name(hidden[0])} writes in place, and PyTorch cannot make that "
+            "functional. Call model.eval() first, or spell the update out in the model."
+        )
+    return exported
 
 
 def _class_name(graph_module: GraphModule) -> str:

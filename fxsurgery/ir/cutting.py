@@ -68,6 +68,11 @@ def cut(program: Program, what: Any, inputs: Inputs | None = None) -> Program:
 
 def _members(program: Program, what: Any) -> list[Node]:
     named: Iterable[Any] = [what] if isinstance(what, Node | str) else what
+    if not isinstance(named, Iterable):
+        raise SurgeryError(
+            f"Cannot cut out a {type(what).__name__}. Pass a module's path, nodes or their names, "
+            "a match or a site."
+        )
     chosen: set[Node] = set()
     for one in named:
         is_module = isinstance(one, str) and one not in program.nodes

@@ -39,11 +39,7 @@ def is_manager(value: object) -> bool:
 
 
 def holds_edge_ops(graph_module: GraphModule) -> bool:
-    return any(
-        nodes.is_edge_op(node.target)
-        for _, nested in graphs.nested_graphs(graph_module)
-        for node in nested.graph.nodes
-    )
+    return any(nodes.is_edge_op(node.target) for node in graphs.all_nodes(graph_module))
 
 
 def dialect(config: Any = None) -> Dialect:

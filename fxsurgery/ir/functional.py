@@ -17,14 +17,12 @@ _OUT_OF_PLACE = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor_
 def remove_private_writes(graph_module: GraphModule) -> bool:
     """Turn writes that nothing else can observe into plain calls. True if no write is left."""
     functional = True
-    for _, nested in graphs.nested_graphs(graph_module):
-        for node in nested.graph.nodes:
-            if nodes.writes(node):
-                twin = _out_of_place(node) if _is_private(node) else None
-                if twin is None:
-                    functional = False
-                else:
-                    node.target = twin
+    for node in filter(nodes.writes, graphs.all_nodes(graph_module)):
+        twin = _out_of_place(node) if _is_private(node) else None
+        if twin is None:
+            functional = False
+        else:
+            node.target = twin
     return functional
 
 
@@ -46,10 +44,15 @@ def _out_of_place(node: Node) -> OpOverload | None:
         return None
     name = nodes.operator_name(op)
     packet = getattr(aten, _OUT_OF_PLACE.get(name, name.removesuffix("_")), None)
-    twin = getattr(packet, op._overloadname, None)
-    if twin is None or twin._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags:
+    twin = getattr(packet, shims.overload_name(op), None)
+    # A norm that updates its running statistics does not say so, and would be its own twin.
+    if twin is None or twin is op or shims.schema(twin).is_mutable:
         return None
-    if [a.name for a in twin._schema.arguments] != [a.name for a in op._schema.arguments]:
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    if [a.name for a in shims.schema(twin).arguments] != [
+        a.name for a in shims.schema(op).arguments
+    ]:
         return None
     old = nodes.value_of(node)
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.value_of)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import fx
 from torch.fx import GraphModule, Node
 
+from fxsurgery.ir import nodes as facts
 from fxsurgery.ir import shims
 
 
@@ -24,6 +26,41 @@ def nested_graphs(graph_module: GraphModule, path: str = "") -> Iterator[tuple[s
     for name, child in graph_module.named_children():
         if isinstance(child, GraphModule):
             yield from nested_graphs(child, f"{path}.{name}" if path else name)
+
+
+def all_nodes(graph_module: GraphModule) -> Iterator[Node]:
+    """The graph's nodes, then those of the graphs nested in it."""
+    return (node for _, nested in nested_graphs(graph_module) for node in nested.graph.nodes)
+
+
+def returned(graph: fx.Graph) -> set[Node]:
+    """The nodes whose value the graph returns, or a view of it."""
+    found: set[Node] = set()
+    node: Node | None
+    for node in graph.output_node().all_input_nodes:
+        while node is not None and node not in found:
+            found.add(node)
+            node = facts.aliased_input(node)
+    return found
+
+
+def unused_name(stem: str, taken: Container[str]) -> str:
+    """``stem``, or else the first free one of ``stem_1``, ``stem_2`` and so on."""
+    names = itertools.chain([stem], (f"{stem}_{index}" for index in itertools.count(1)))
+    return next(name for name in names if name not in taken)
+
+
+def enclosing(paths: Iterable[str]) -> Iterator[str]:
+    """``a``, ``a.b`` and ``a.b.c`` for each path such as ``a.b.c``."""
+    for path in filter(None, paths):
+        yield from itertools.accumulate(path.split("."), "{}.{}".format)
+
+
+def add_input(graph: fx.Graph, like: Node) -> Node:
+    """A placeholder with the name and the metadata of another graph's node."""
+    placeholder = graph.placeholder(like.name)
+    placeholder.target, placeholder.meta = placeholder.name, dict(like.meta)
+    return placeholder
 
 
 def placeholders(graph: fx.Graph) -> list[Node]:
@@ -87,9 +124,7 @@ class Region:
         """A graph from ``(*inputs, *captured)`` to a tuple of the outputs."""
         graph, copies, attributes = fx.Graph(), dict[Node, Node](), {}
         for node in (*self.inputs, *self.captured):
-            placeholder = graph.placeholder(node.name)
-            placeholder.target, placeholder.meta = placeholder.name, dict(node.meta)
-            copies.setdefault(node, placeholder)
+            copies.setdefault(node, add_input(graph, like=node))
         for node in self.nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             if node.op == "get_attr":

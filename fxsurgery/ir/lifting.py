@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from fxsurgery.errors import CaptureError, first_line
-from fxsurgery.ir import edge, functional, graphs, nodes, shims
+from fxsurgery.ir import edge, functional, graphs, guards, nodes, shims
 from fxsurgery.ir.calling import Calling
 from fxsurgery.ir.dialect import ATEN, Dialect
 from fxsurgery.ir.program import Program
@@ -51,7 +51,7 @@ def is_operator_call(node: Node) -> bool:
 
 def is_flat(model: object) -> bool:
     """Whether ``model`` is a graph of operators over plain inputs whose types it records."""
-    if not isinstance(model, GraphModule) or type(model.graph._codegen) is not fx.CodeGen:
+    if not isinstance(model, GraphModule) or not shims.has_plain_inputs(model.graph):
         return False
     return all(
         isinstance(nodes.value_of(node), (torch.Tensor, *shims.SYMBOLIC))
@@ -140,6 +140,7 @@ def lift(source: GraphModule, name: str = "graph") -> Program | None:
         range_constraints=size_ranges(graph),
         dialect=dialect,
         verifiers=verifiers,
+        guards=guards.of_traced(graphs.placeholders(source.graph)),
     )
 
 
@@ -185,6 +186,12 @@ def lift_attributes(graph_module: GraphModule, before: Node) -> dict[Node, Weigh
         if not any(isinstance(inner, GraphModule) for inner in child.modules()):
             delattr(graph_module, path)
     return weights
+
+
+def end_of_state(graph: fx.Graph, specs: Mapping[str, InputSpec]) -> Node:
+    """Where a new weight goes: export expects parameters and buffers before all other inputs."""
+    state = (InputKind.PARAMETER, InputKind.BUFFER)
+    return next(n for n in graph.nodes if n.name not in specs or specs[n.name].kind not in state)
 
 
 def weight_spec(node: Node, key: str, tensor: torch.Tensor) -> InputSpec:

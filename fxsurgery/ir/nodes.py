@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from fxsurgery.ir import shims
 from fxsurgery.ir.shims import SYMBOLIC, HigherOrderOperator, OpOverload, expression
@@ -37,12 +37,17 @@ class SourceLine(NamedTuple):
 
 
 def is_edge_op(target: Any) -> bool:
-    return isinstance(getattr(target, "_op", None), OpOverload)
+    return isinstance(shims.wrapped_operator(target), OpOverload)
 
 
 def unwrap(target: Any) -> Any:
     """The ATen (or custom) operator behind an edge operator."""
-    return target._op if is_edge_op(target) else target
+    return shims.wrapped_operator(target) if is_edge_op(target) else target
+
+
+def as_operator(given: Any) -> Any:
+    """The operator that a user names, perhaps by one of ``fxs.ops``, which holds its overload."""
+    return given if shims.qualified_name(given) else getattr(given, "overload", given)
 
 
 def is_functionalised(node: Node) -> bool:
@@ -61,7 +66,7 @@ def operator_of(node: Node) -> Any:
 def operator_name(op: Any) -> str:
     """``linear`` for ATen's operators and Python's, ``namespace.name`` for the others."""
     op = unwrap(op)
-    name = op._schema.name if isinstance(op, OpOverload) else getattr(op, "_qualified_op_name", "")
+    name = shims.qualified_name(op)
     return name.removeprefix("aten::").replace("::", ".") or getattr(op, "__name__", str(op))
 
 
@@ -72,7 +77,7 @@ def op_name(node: Node) -> str:
 
 @functools.cache
 def _defaults(op: OpOverload) -> dict[str, Any]:
-    return {argument.name: shims.default_of(argument) for argument in op._schema.arguments}
+    return {argument.name: shims.default_of(argument) for argument in shims.schema(op).arguments}
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -91,6 +96,13 @@ def arguments(node: Node) -> dict[str, Any]:
         if index is not None:
             named[name] = bases[index]
     return named
+
+
+def operands(args: Any, kwargs: Mapping[str, Any]) -> list[Node]:
+    """The nodes among a call's arguments, in order and with repeats."""
+    found: list[Node] = []
+    map_arg((args, kwargs), found.append)
+    return found
 
 
 def value_of(argument: Any) -> Any:
@@ -127,14 +139,14 @@ def type_of(value: Any) -> Any:
 
 
 def describe(value: Any) -> str:
-    """``bf16[2, s0, 64]`` for a tensor, and the like for other values."""
+    """``bf16[2, length, 64]`` for a tensor, and the like for other values."""
     if isinstance(value, torch.Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
         dtype = re.sub("^" + "|^".join(_SHORT_DTYPES), lambda m: _SHORT_DTYPES[m[0]], dtype)
-        return f"{dtype}[{', '.join(map(str, shape_of(value)))}]"
+        return f"{dtype}[{', '.join(map(shims.size_text, value.shape))}]"
     if isinstance(value, tuple | list):
         return f"({', '.join(map(describe, value))})"
-    return str(expression(value)) if isinstance(value, SYMBOLIC) else repr(value)
+    return shims.size_text(value) if isinstance(value, SYMBOLIC) else repr(value)
 
 
 def module_stack(node: Node) -> list[tuple[str, str]]:
@@ -182,11 +194,11 @@ def writes(node: Node) -> bool:
     op = unwrap(node.target)
     if node.op != "call_function" or not isinstance(op, OpOverload):
         return False
-    if operator_name(op) in ("batch_norm", "instance_norm"):
+    if operator_name(op) in ("batch_norm", "native_batch_norm", "instance_norm"):
         named = arguments(node)
         learning = named.get("training") or named.get("use_input_stats")
         return bool(learning) and named["running_mean"] is not None
-    return op._schema.is_mutable
+    return shims.schema(op).is_mutable
 
 
 def is_random(node: Node) -> bool:
@@ -206,7 +218,7 @@ def has_effect(node: Node) -> bool:
         return node.op != "get_attr"
     op = unwrap(node.target)
     if isinstance(op, OpOverload):
-        return writes(node) or not op._schema.returns
+        return writes(node) or not shims.schema(op).returns
     return op_name(node) == "with_effects" or (node.is_impure() and not is_functionalised(node))
 
 
@@ -224,7 +236,7 @@ def aliased_input(node: Node) -> Node | None:
         return None
     if name == "einsum" and len(arguments(node)["tensors"]) > 1:
         return None
-    declared = any(result.alias_info is not None for result in op._schema.returns)
+    declared = any(result.alias_info is not None for result in shims.schema(op).returns)
     return first if declared or name in _UNDECLARED_ALIASES else None
 
 

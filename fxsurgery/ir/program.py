@@ -23,9 +23,10 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 
 from fxsurgery.errors import SurgeryError, suggestion
-from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir import graphs, guards, nodes, shims
 from fxsurgery.ir.calling import Calling, Inputs
 from fxsurgery.ir.dialect import ATEN, Dialect
+from fxsurgery.ir.public import public
 
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
@@ -34,6 +35,7 @@ _MUTATIONS = (
 )
 
 
+@public("name graph nodes node modules weights example_inputs device exported")
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """One state of a model under surgery. Steps make new programs that share the tensors.
@@ -41,7 +43,7 @@ class Program:
     Weights are placeholders of the graph, and writes to buffers and inputs are extra outputs,
     so the graph itself changes nothing. Read it freely, but do not edit it.
     ``input_specs`` and ``weights`` are keyed by placeholder name. ``exposed`` names the
-    intermediate values that follow the model's own outputs.
+    intermediate values that follow the model's own outputs. ``guards`` are as in ``guards.py``.
     """
 
     name: str
@@ -93,6 +95,8 @@ class Program:
                 f"Node {which.name!r} belongs to another program, such as the one before the "
                 "last step. Pass its name, or look it up again in the current program."
             )
+        if not isinstance(which, str):
+            raise SurgeryError(f"{which!r:.50} is no node. Pass one node, or its name.")
         if which in self.nodes:
             return self.nodes[which]
         nested = [node for node in self.names if node.name == which]
@@ -100,7 +104,7 @@ class Program:
             return nested[0]
         if which in self.modules:
             raise SurgeryError(f"{which!r} is a module. Its nodes are s.select(module={which!r}).")
-        raise SurgeryError(f"There is no node {which!r}.{suggestion(str(which), self.nodes)}")
+        raise SurgeryError(f"There is no node {which!r}.{suggestion(which, self.nodes)}")
 
     @cached_property
     def modules(self) -> Mapping[str, str]:
@@ -178,9 +182,10 @@ class Program:
                 f"The inputs do not fit the program: {str(error).split('. If you')[0]}. "
                 "To allow other sizes, capture the model with dynamic_shapes=."
             ) from error
-        if guard := shims.broken_guard(self.user_inputs, given):
+        if guard := guards.first_broken(self.guards, given):
             raise SurgeryError(
-                f"The inputs do not fit the program: it was traced on a path that needs {guard}. "
+                "The inputs do not fit the program: it was traced on a path that needs "
+                f"{guards.with_names(guard, self.user_inputs)}. "
                 "Capture the model again with inputs like these."
             )
 
@@ -238,7 +243,7 @@ class Program:
             constants,
             verifiers=list(self.verifiers),
         )
-        shims.set_guards(exported, self.guards)
+        shims.set_guards(exported, guards.for_export(self.guards, calling))
         return exported
 
     def _signature(self) -> ExportGraphSignature:

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Node
 
 from fxsurgery.errors import SurgeryError, first_line, suggestion
-from fxsurgery.ir import nodes
+from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload
 from fxsurgery.ir.table import Table, Tabular
@@ -87,9 +87,7 @@ class Selection(Tabular, Sequence[Node]):
         if shape is not None:
             if not isinstance(shape, tuple | list):
                 raise SurgeryError(f"shape={shape!r} is no shape. Pass a tuple: (..., 64).")
-            tests.append(
-                lambda n: nodes.is_tensor(n) and _fits(nodes.shape_of(n.meta["val"]), shape)
-            )
+            tests.append(lambda n: nodes.is_tensor(n) and _fits(n.meta["val"].shape, shape))
         if where is not None:
             tests.append(functools.partial(_asked, where))
         return Selection(program, (node for node in self if all(test(node) for test in tests)))
@@ -140,7 +138,7 @@ def module_of(program: Program, node: Node) -> str:
 
 
 def _operator_test(program: Program, op: Any) -> Test:
-    op = nodes.unwrap(op if hasattr(op, "_qualified_op_name") else getattr(op, "overload", op))
+    op = nodes.unwrap(nodes.as_operator(op))
     if isinstance(op, OpOverload):
         return lambda node: nodes.operator_of(node) is op
     name = op if isinstance(op, str) else nodes.operator_name(op)
@@ -167,8 +165,11 @@ def _fits(sizes: Sequence[Any], wanted: Sequence[Any]) -> bool:
     first, *rest = wanted
     if first is ...:
         return any(_fits(sizes[skipped:], rest) for skipped in range(len(sizes) + 1))
-    # As text, a dynamic size equals its symbol's name and never an integer.
-    return bool(sizes) and (first is None or str(first) == str(sizes[0])) and _fits(sizes[1:], rest)
+    if not sizes:
+        return False
+    # As text, a dynamic size equals its name or its symbol, and never an integer.
+    spellings = (shims.size_text(sizes[0]), str(shims.expression(sizes[0])))
+    return (first is None or str(first) in spellings) and _fits(sizes[1:], rest)
 
 
 def _asked(where: Test, node: Node) -> bool:

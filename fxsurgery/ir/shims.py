@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +19,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes
@@ -36,6 +37,7 @@ __all__ = [
 ]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+GUARD_NAMES = {**SYMPY_INTERP, "math": math, "inf": math.inf}
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool"
 _ENUMS: dict[str, dict[int, Any]] = {
     "ScalarType": {
@@ -60,6 +62,48 @@ def reserve_names(graph: fx.Graph, like: fx.Graph) -> None:
     graph._graph_namespace._base_count.update(like._graph_namespace._base_count)
 
 
+def has_plain_inputs(graph: fx.Graph) -> bool:
+    """Whether the graph's code takes its placeholders as they are, and flattens no container."""
+    return type(graph._codegen) is fx.CodeGen
+
+
+def set_graph_module(exported: Any, graph_module: fx.GraphModule) -> None:
+    exported._graph_module = graph_module
+
+
+def is_verifier_error(error: Exception) -> bool:
+    from torch._export.verifier import SpecViolationError
+
+    return isinstance(error, SpecViolationError)
+
+
+def write_count(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def wrapped_operator(op: Any) -> Any:
+    """What an edge operator, or an edge family of overloads, stands for. None for any other."""
+    return getattr(op, "_op", None)
+
+
+def qualified_name(op: Any) -> str:
+    """``aten::add`` for an operator or its family of overloads; empty for anything else."""
+    return op._schema.name if isinstance(op, OpOverload) else getattr(op, "_qualified_op_name", "")
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def overload_name(op: OpOverload) -> str:
+    return op._overloadname
+
+
+def overload_for(family: OpOverloadPacket, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """The name of the overload that the arguments select."""
+    return torch._C._jit_resolve_packet(qualified_name(family), *args, **kwargs)
+
+
 def default_of(argument: Any) -> Any:
     """A schema argument's default as Python would pass it; schemas give enums as integers."""
     if not argument.has_default_value():
@@ -77,6 +121,30 @@ def expression(size: Any) -> Any:
         return size
     expr = size.node.expr
     return int(expr) if expr.is_Integer else expr
+
+
+def size_text(size: Any) -> str:
+    """A size as the user knows it: ``8``, or ``2*batch`` where a ``Dim`` was called that."""
+    text = str(expression(size))
+    return with_dim_names(text, size.node.shape_env) if isinstance(size, SYMBOLIC) else text
+
+
+def with_dim_names(text: str, env: ShapeEnv | None) -> str:
+    """Text about sizes, with each ``Dim``'s name for its symbol. A file does not keep them."""
+    if env is None:
+        return text
+    names: dict[str, str] = {}
+    for symbol, sources in env.var_to_sources.items():
+        for source in sources:
+            # The root of a derived size has no axis of its own, and is a source of its own name.
+            name = env.source_name_to_debug_name.get(source.name, source.name)
+            if name.isidentifier() and env.source_name_to_debug_name:
+                names.setdefault(str(symbol), name)
+    return _renamed(text, names)
+
+
+def _renamed(text: str, names: Mapping[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
 
 
 def bounds(value: Any, mode: FakeTensorMode, limits: Mapping[Any, tuple[Any, Any]]) -> Any:
@@ -113,6 +181,7 @@ def scratch_mode(like: FakeTensorMode | None = None) -> FakeTensorMode:
         env = ShapeEnv()
     else:
         env = copy.copy(like.shape_env)
+        vars(env).pop("_check_frozen", None)  # See `before_any_guard`.
         for name, value in vars(like.shape_env).items():
             if isinstance(value, dict | list | set | OrderedSet):
                 setattr(env, name, copy.copy(value))
@@ -134,7 +203,7 @@ def assumptions(mode: FakeTensorMode) -> list[str]:
     deferred: list[Any] = [
         check for checks in env.deferred_runtime_asserts.values() for check in checks
     ]
-    return [str(guard.expr) for guard in (*env.guards, *deferred)]
+    return [with_dim_names(str(guard.expr), env) for guard in (*env.guards, *deferred)]
 
 
 def symbol_count(mode: FakeTensorMode) -> int:
@@ -152,6 +221,26 @@ def computing_metadata(mode: FakeTensorMode) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(mode)
         yield
+
+
+@contextmanager
+def before_any_guard(mode: FakeTensorMode, stop: Callable[[str], object]) -> Iterator[None]:
+    """Call ``stop``, which raises, with what is about to be assumed of a program's own sizes."""
+    env: Any = mode.shape_env
+    if env is None or not env.var_to_range or "_check_frozen" in vars(env):
+        yield
+        return
+
+    def check(expr: Any, value: Any) -> None:
+        scratch: Any = scratch_mode(mode).shape_env
+        if not env._suppress_guards_tls() and scratch._maybe_evaluate_static(expr) is None:
+            stop(with_dim_names(str(expr), env))
+
+    env._check_frozen = check
+    try:
+        yield
+    finally:
+        del env._check_frozen
 
 
 @contextmanager
@@ -251,20 +340,20 @@ def set_guards(exported: Any, guards: Sequence[str]) -> None:
     exported._guards_code = list(guards)
 
 
-def broken_guard(placeholders: Sequence[fx.Node], values: Sequence[Any]) -> str | None:
-    """An assumption of tracing, such as an even length, that these inputs' sizes break."""
-    sizes, env = {}, None
-    for node, value in zip(placeholders, values, strict=True):
-        traced = getattr(node.meta.get("val"), "shape", ())
-        for symbolic, size in zip(traced, getattr(value, "shape", ()), strict=False):
-            if isinstance(symbolic, torch.SymInt):
-                sizes[symbolic.node.expr], env = size, symbolic.node.shape_env
-    for guard in () if env is None else env.guards:
-        # Sizes of 0 and 1 are outside what tracing reasons about, and export lets them pass.
-        decided = all(sizes.get(symbol, 0) > 1 for symbol in guard.expr.free_symbols)
-        if decided and not guard.expr.subs(sizes):
-            return str(guard.expr)
-    return None
+def recorded_guards(sizes: Mapping[str, Any]) -> tuple[str, ...]:
+    """The guards that concern ``sizes`` alone, as Python text with their keys for their symbols."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    dynamic = {name: size.node for name, size in sizes.items() if isinstance(size, torch.SymInt)}
+    if not dynamic:
+        return ()
+    env = next(iter(dynamic.values())).shape_env
+    names = {str(node.expr): name for name, node in reversed(dynamic.items())}
+    return tuple(
+        _renamed(PythonPrinter().doprint(guard), names)
+        for guard in (env.replace(recorded.expr) for recorded in env.guards)
+        if guard.free_symbols and all(str(symbol) in names for symbol in guard.free_symbols)
+    )
 
 
 def check_input_sizes(placeholders: list[fx.Node], values: list[Any], ranges: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +16,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from fxsurgery.errors import SurgeryError, suggestion
-from fxsurgery.ir import nodes, shims
+from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.canonical import family
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.query import module_of
@@ -60,6 +59,7 @@ class Summary(Tabular, Mapping[str, Cost]):
 
     def __init__(
         self,
+        program: Program,
         title: str,
         by: str,
         costs: Mapping[str, Cost],
@@ -68,6 +68,7 @@ class Summary(Tabular, Mapping[str, Cost]):
         uncounted: Iterable[str],
     ) -> None:
         self._title, self._by, self._costs, self._shown = title, by, costs, list(shown)
+        self._sizes = shims.fake_mode_of(program.graph).shape_env
         self.total, self.uncounted = total, tuple(uncounted)
 
     def __getitem__(self, key: str) -> Cost:
@@ -84,7 +85,10 @@ class Summary(Tabular, Mapping[str, Cost]):
     def _table(self) -> Table:
         figures = ("ops", "parameters", "weight bytes", "FLOPs", "bytes moved")
         named = [*((key, self._costs[key]) for key in self._shown), ("total", self.total)]
-        rows = [(key, *map(_short, astuple(cost))) for key, cost in named]
+        rows = [
+            (key, *(shims.with_dim_names(_short(n), self._sizes) for n in astuple(cost)))
+            for key, cost in named
+        ]
         missing = f" (FLOPs leave out {', '.join(self.uncounted)})" if self.uncounted else ""
         return Table(self._title + missing, (self._by, *figures), rows, numeric=figures)
 
@@ -117,14 +121,14 @@ def summary(
     title = program.name + (f", within {within}" if within else "")
     if by == "op":
         shown = sorted(own, key=lambda key: -own[key].ops)
-        return Summary(title, by, dict(own), total, shown, uncounted)
+        return Summary(program, title, by, dict(own), total, shown, uncounted)
 
     costs: dict[str, Cost] = defaultdict(Cost)
     for path, cost in own.items():
-        for outer in itertools.accumulate(path.split(".") if path else (), "{}.{}".format):
+        for outer in graphs.enclosing([path]):
             if nodes.is_within(outer, within or ""):
                 costs[outer] += cost
-    return Summary(title, by, dict(costs), total, _to_depth(list(costs), depth), uncounted)
+    return Summary(program, title, by, dict(costs), total, _to_depth(list(costs), depth), uncounted)
 
 
 def _to_depth(paths: list[str], depth: int | None) -> list[str]:
@@ -136,7 +140,7 @@ def _to_depth(paths: list[str], depth: int | None) -> list[str]:
     order = {path: index for index, path in enumerate(paths)}
 
     def place(path: str) -> list[int]:
-        return [order.get(p, -1) for p in itertools.accumulate(path.split("."), "{}.{}".format)]
+        return [order.get(p, -1) for p in graphs.enclosing([path])]
 
     return sorted((path for path in paths if path.count(".") - top < depth), key=place)
 

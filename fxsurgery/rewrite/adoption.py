@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
-from torch._export.verifier import SpecViolationError
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.export.graph_signature import InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
 from fxsurgery.errors import RewriteError, SurgeryError, SurgeryWarning, first_line
@@ -60,12 +58,10 @@ class _Adoption:
     def program(self) -> Program:
         self._identify_inputs()
         lifting.refresh_metadata(self._module, self._mode)
-        computed = {n for _, g in graphs.nested_graphs(self._module) for n in g.graph.nodes}
+        computed = set(graphs.all_nodes(self._module))
         self._spell_as_operators()
         self._lift_new_tensors()
-        if any(
-            n not in computed for _, g in graphs.nested_graphs(self._module) for n in g.graph.nodes
-        ):
+        if not computed.issuperset(graphs.all_nodes(self._module)):
             lifting.refresh_metadata(self._module, self._mode)
         self._drop_what_is_unused()
         self._check_sizes()
@@ -78,8 +74,8 @@ class _Adoption:
     def _validated(self, after: Program) -> Program:
         try:
             after.exported()
-        except SpecViolationError as error:
-            if after.dialect.name != "edge":
+        except Exception as error:
+            if after.dialect.name != "edge" or not shims.is_verifier_error(error):
                 raise
             # Backends' passes leave Core ATen on purpose, for operators that they delegate.
             dialect, verifiers = lifting.dialect_of(self._module, after.dialect.config)
@@ -185,18 +181,12 @@ class _Adoption:
         owner.graph.erase_node(node)
 
     def _lift_new_tensors(self) -> None:
-        state = (InputKind.PARAMETER, InputKind.BUFFER)
-        end_of_state = next(
-            node
-            for node in self._graph.nodes
-            if node not in self._specs or self._specs[node].kind not in state
-        )
+        specs = {node.name: spec for node, spec in self._specs.items()}
+        end_of_state = lifting.end_of_state(self._graph, specs)
         targets = [spec.target for spec in self._specs.values() if spec.target]
         taken = {path.partition(".")[0] for path in (*targets, *self._before.modules)}
         for node, (key, tensor) in lifting.lift_attributes(self._module, end_of_state).items():
-            stem = key.replace(".", "_")
-            keys = itertools.chain([stem], (f"{stem}_{index}" for index in itertools.count(1)))
-            key = next(key for key in keys if key not in taken)
+            key = graphs.unused_name(key.replace(".", "_"), taken)
             taken.add(key)
             # The pass may keep the tensor, and go on changing it.
             self._weights[node] = node.meta["val"] = tensor.detach().clone()

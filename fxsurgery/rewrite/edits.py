@@ -11,7 +11,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
 from fxsurgery.errors import RewriteError, suggestion
-from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, pytree
@@ -47,7 +47,7 @@ def bypassing(node: Node, to: Node | None) -> Proposal:
     if to is None and not tensors:
         raise RewriteError(f"{node.name} has no tensor input to pass on. Name one with to=.")
     # The readers may be the graph's outputs, which must not become aliases.
-    function = torch.clone if nodes.is_returned(node) else _unchanged
+    function = torch.clone if node in graphs.returned(node.graph) else _unchanged
     return Proposal(function, (to or tensors[0],), {}, (node,), inputs=tuple(tensors))
 
 
@@ -63,7 +63,7 @@ def setting_argument(node: Node, name: str, value: Any) -> Proposal:
         known = suggestion(name, named) or f" It has: {', '.join(named)}."
         raise RewriteError(f"{nodes.op_name(node)} has no argument {name!r}.{known}")
     named[name] = value
-    keywords = {a.name: named.pop(a.name) for a in op._schema.arguments if a.kwarg_only}
+    keywords = {a.name: named.pop(a.name) for a in shims.schema(op).arguments if a.kwarg_only}
     return Proposal(
         op, tuple(named.values()), keywords, (node,), inputs=tuple(node.all_input_nodes)
     )
@@ -90,6 +90,11 @@ def exposing(program: Program, node: Node, name: str) -> Program:
         raise RewriteError(f"{node.name} is inside a nested graph. Expose that graph's result.")
     if not nodes.is_tensor(node):
         raise RewriteError(f"{node.name} is not one tensor. Expose a node that reads it.")
+    if nodes.storage_owner(node).name in program.written.values():
+        raise RewriteError(
+            f"{node.name} shares memory that the program goes on to write, so the caller would "
+            f"see the later value. Expose a copy: s.insert_after({node.name!r}, torch.clone)."
+        )
     if name in program.exposed:
         raise RewriteError(f"An output called {name!r} is already exposed. Pass another name=.")
     copies: dict[Node, Node] = {}

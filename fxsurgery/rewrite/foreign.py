@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import fx
@@ -20,8 +20,9 @@ from fxsurgery.ir.diff import Diff, diff
 from fxsurgery.ir.interpreter import Interpreter
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite.adoption import adopt
+from fxsurgery.rewrite.parameters import name_of
 from fxsurgery.rewrite.passes import Pass
-from fxsurgery.rewrite.rules import UNFINISHED, Accuracy, Rule
+from fxsurgery.rewrite.rules import UNFINISHED, Accuracy, Rule, check_accuracy
 from fxsurgery.rewrite.step import Site, Step
 
 _PROGRAM_NAMES = ("exported_program", "edge_program", "program", "ep")
@@ -40,9 +41,8 @@ def is_foreign(action: Any) -> bool:
 
 def apply(program: Program, action: Any, *, accuracy: Accuracy = "rounding") -> Step:
     """The step that a pass, its class, or a function of a graph or exported program makes."""
-    if accuracy not in get_args(Accuracy):
-        raise RuleError(f"accuracy must be 'exact', 'rounding' or 'lossy', not {accuracy!r}.")
-    name = getattr(action, "__name__", type(action).__name__)
+    check_accuracy(accuracy)
+    name = name_of(action)
     mode = shims.scratch_mode(shims.fake_mode_of(program.graph))
     marks = _marks(program)
     try:
@@ -60,9 +60,8 @@ def apply(program: Program, action: Any, *, accuracy: Accuracy = "rounding") -> 
     spelled = name if hasattr(action, "__name__") else f"{name}()"
     given = [spelled.replace("<lambda>", "..."), *(f"{k}={v!r}" for k, v in arguments.items())]
     code = f"s.apply({', '.join(given)})"
-    return Step(
-        name, program, after if compared else program, (), (), sites, action, arguments, code
-    )
+    after = after if compared else program
+    return Step(name, program, after, sites=sites, action=action, arguments=arguments, code=code)
 
 
 def _run(action: Any, name: str, program: Program, mode: Any) -> GraphModule | ExportedProgram:
@@ -105,7 +104,7 @@ def _run(action: Any, name: str, program: Program, mode: Any) -> GraphModule | E
         )
     if not whole:
         return result
-    given._graph_module = result
+    shims.set_graph_module(given, result)
     return given
 
 
@@ -137,14 +136,13 @@ def _is_program_pass(action: Any) -> bool:
 def _graph_copy(program: Program, mode: shims.FakeTensorMode) -> GraphModule:
     """A copy with fake values and size symbols of its own, which the pass is free to spoil."""
     graph_module = graphs.copy_graph_module(program.graph_module, lazy=False)
-    for _, nested in graphs.nested_graphs(graph_module):
-        for node in nested.graph.nodes:
-            node.meta = {
-                key: copy.copy(value) if isinstance(value, dict | list) else value
-                for key, value in node.meta.items()
-            }
-            if "val" in node.meta:
-                node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
+    for node in graphs.all_nodes(graph_module):
+        node.meta = {
+            key: copy.copy(value) if isinstance(value, dict | list) else value
+            for key, value in node.meta.items()
+        }
+        if "val" in node.meta:
+            node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
     return graph_module
 
 
@@ -166,7 +164,7 @@ def _marks(program: Program) -> dict[str, Any]:
             return nodes.type_of(weight)
         kind = _INTEGERS.get(weight.element_size(), torch.int64)
         total = weight.detach().contiguous().flatten().view(kind).sum(dtype=kind).item()
-        return nodes.type_of(weight), total, None if weight.is_inference() else weight._version
+        return nodes.type_of(weight), total, shims.write_count(weight)
 
     return {name: mark(w) for name, w in program.weights.items() if isinstance(w, torch.Tensor)}
 

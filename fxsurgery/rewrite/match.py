@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from fxsurgery.ir import graphs, shims
 from fxsurgery.ir import nodes as facts
 from fxsurgery.ir.graphs import Region
+from fxsurgery.ir.public import public
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refusal
 from fxsurgery.rewrite.rules import Rule
@@ -24,6 +25,7 @@ _LINES_SHOWN = 8
 _KINDS_SHOWN = 3
 
 
+@public("rule root nodes inputs outputs module source graph")
 @dataclass(frozen=True, eq=False, repr=False)
 class Match:
     """``nodes`` go away; ``outputs``, among them, get new values computed from ``inputs``."""
@@ -84,10 +86,7 @@ class Match:
     def replacement(self) -> GraphModule:
         """The new computation from ``before.inputs``, with that of new weights spelled out."""
         graph = fx.Graph()
-        inputs = {}
-        for node in self.before.inputs:
-            inputs[node] = placeholder = graph.placeholder(node.name)
-            placeholder.target, placeholder.meta = placeholder.name, dict(node.meta)
+        inputs = {node: graphs.add_input(graph, like=node) for node in self.before.inputs}
         output = graph.output(())
         if self._fragment is None:
             return shims.lazy_graph_module({}, graph)
@@ -114,6 +113,7 @@ def close(outputs: Iterable[Node], inputs: Iterable[Node]) -> tuple[list[Node], 
     return sorted(inside), sorted(sizes)
 
 
+@public("refusals index count")
 class Found(Sequence[Match]):
     """The matches of a search, in graph order, and its ``refusals``, nearest first."""
 

@@ -41,7 +41,6 @@ class Miss:
     matched: tuple[Node, ...]
     score: float
     advice: str = ""
-    error: Exception | None = None
 
 
 @dataclass(frozen=True)
@@ -278,7 +277,9 @@ class ExactMatcher:
     def _same_node(self, expected: Node, found: Node) -> bool:
         if expected in self.bound:
             wanted = self.graph.source(self.bound[expected])
-            return wanted is found or self._missed(wanted.name, show(self.graph, found), -0.5)
+            # A number in a tensor's place comes of trying the operands in the other order.
+            bonus = -0.5 if self.graph.literal(found) is found else -1.5
+            return wanted is found or self._missed(wanted.name, show(self.graph, found), bonus)
         mine, theirs = self.pattern.call(expected), self.graph.call(found)
         mine_value, their_value = nodes.value_of(expected), nodes.value_of(found)
         if mine.name != theirs.name:
@@ -311,6 +312,10 @@ class ExactMatcher:
             dtype, found = nodes.value_of(found).dtype, self.graph.literal(found)
             if isinstance(found, int | float) and dtype.is_floating_point:
                 # Lowering stored the literal in this dtype, and would store the pattern's so.
+                # A wider operation would show the difference.
+                result = getattr(nodes.value_of(self._path[-1]), "dtype", dtype)
+                if result.is_floating_point and result.itemsize > dtype.itemsize:
+                    dtype = result
                 with shims.outside_any_trace():
                     if same_literal(*torch.tensor([expected, found], dtype=dtype).tolist()):
                         return True

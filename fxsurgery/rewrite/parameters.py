@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import inspect
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,15 @@ LITERAL_TRIALS: Mapping[str, Sequence[Any]] = {
 }
 _SIZE = 8
 _TRIALS = 1500
+
+_LIBRARY = torch.library.Library("fxsurgery_trace", "FRAGMENT")
+_LIBRARY.define("any_size(Tensor self, SymInt[] size) -> Tensor")
+_LIBRARY.impl(
+    "any_size",
+    lambda x, size: x.new_empty([_SIZE if length == -1 else length for length in size]),
+    "CompositeExplicitAutograd",
+)
+ANY_SIZE = torch.ops.fxsurgery_trace.any_size.default
 
 
 class Kind(NamedTuple):
@@ -86,6 +96,31 @@ def materialise(value: Any) -> Any:
     return torch.empty(value.shape, dtype=value.dtype) if isinstance(value, Kind) else value
 
 
+class AnySize(TorchFunctionMode):
+    """Lets a reshape to spelled-out sizes take any tensor, as ``ANY_SIZE``.
+
+    An outline only counts reshapes, and a search for operands that truly fit would take seconds.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if name in ("view", "reshape", "unflatten") and len(args) > 1 and not kwargs:
+            x, sizes = args[0], list(args[-1] if isinstance(args[-1], list | tuple) else args[1:])
+            if name == "unflatten":
+                axis = range(x.dim())[args[1]]
+                sizes = [*x.shape[:axis], *sizes, *x.shape[axis + 1 :]]
+            if all(type(size) is int for size in sizes) and not _holds(sizes, x.numel()):
+                return ANY_SIZE(x, sizes)
+        return func(*args, **(kwargs or {}))
+
+
+def _holds(sizes: Sequence[int], count: int) -> bool:
+    product = math.prod(sizes)
+    return count % product == 0 if product < 0 else count == product
+
+
 def find_example(
     function: Callable[..., Any],
     parameters: Sequence[Parameter],
@@ -120,7 +155,12 @@ def find_example(
         suspects = [n for n in example if n in (attempt.suspects or example) and n not in given]
         tensors = [name for name in suspects if choices[name] is kinds]
         direct = [name for name in tensors if name in attempt.direct]
-        changes = [dict.fromkeys(direct[1:], kind) for kind in kinds]
+        # After a reshape to spelled-out sizes, a weight must be as wide as they make its operand.
+        fitting = [
+            Kind((width,) * rank, torch.float32) for width in attempt.widths for rank in (2, 1)
+        ]
+        changes: list[dict[str, Any]] = [{name: kind} for name in direct for kind in fitting]
+        changes += [dict.fromkeys(direct[1:], kind) for kind in kinds]
         changes += [dict.fromkeys(direct, kind) for kind in kinds]
         changes += [dict.fromkeys(tensors[1:], kind) for kind in kinds]
         changes += [dict.fromkeys(tensors, kind) for kind in kinds]
@@ -141,6 +181,7 @@ class _Attempt(TorchFunctionMode):
         self.calls = 0
         self.suspects: set[str] = set()
         self.direct: set[str] = set()  # The suspects that the failing call was given as they are.
+        self.widths: list[int] = []  # The last sizes of its other tensors, where they are unusual.
         self._parameters: dict[int, str] = {}
         self._origins: dict[int, tuple[torch.Tensor, set[str]]] = {}
         self._literals: set[str] = set()
@@ -155,7 +196,7 @@ class _Attempt(TorchFunctionMode):
                 else:
                     self._literals.add(name)
             try:
-                with self:
+                with self, AnySize():
                     function(**values)
             except Exception as error:
                 return error
@@ -171,6 +212,9 @@ class _Attempt(TorchFunctionMode):
         self.direct = {
             self._parameters[id(leaf)] for leaf in leaves if id(leaf) in self._parameters
         }
+        computed = (leaf for leaf in leaves if id(leaf) not in self._parameters)
+        sizes = (size for leaf in computed for size in getattr(leaf, "shape", ())[-1:])
+        self.widths = [size for size in sizes if type(size) is int and size != _SIZE]
         result = func(*args, **(kwargs or {}))
         self.calls, self.suspects = self.calls + 1, set()
         for leaf in pytree.tree_leaves(result):

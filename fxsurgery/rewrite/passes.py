@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fxsurgery.errors import RuleError, suggestion
+from fxsurgery.ir.public import public
 from fxsurgery.rewrite.rules import Rule
 
 
+@public("name description options rules with_rules")
 @dataclass(frozen=True, repr=False)
 class Pass:
     """Rules that are applied as one step; where two overlap, the earlier one wins.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,18 +14,20 @@ from torch.fx import Node
 from fxsurgery.errors import RuleError, first_line
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.canonical import family
+from fxsurgery.ir.public import public
 from fxsurgery.rewrite.matcher import ExactMatcher, Miss, SketchMatcher
 from fxsurgery.rewrite.parameters import Kind, find_example, name_of, parameters_of
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refusal, Refused
 from fxsurgery.rewrite.sketch import SOFT, Sketch, draw_sketch
-from fxsurgery.rewrite.tracing import Fragment, Tracer, operands
+from fxsurgery.rewrite.tracing import Fragment, Tracer
 
 _GRAPH_KINDS_TRIED = 48
 # Rank, and whether strided. Of equal outlines the last is kept.
 _LOWERINGS = ((3, True), (3, False), (2, False))
 
 
+@public("values outputs")
 @dataclass(frozen=True)
 class Binding:
     """A pattern found in a graph: a node or literal for each parameter, and its outputs.
@@ -35,7 +37,7 @@ class Binding:
 
     values: Mapping[str, Any]
     outputs: tuple[Node, ...]
-    written: frozenset[str] = frozenset()
+    written: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -121,7 +123,7 @@ class Pattern:
         given = dict.fromkeys(absent)
         example = find_example(self.function, self.parameters, rank=rank, given=given)
         if isinstance(example, RuntimeError | ValueError | IndexError | AssertionError):
-            # A pattern that spells out sizes runs only on shapes like the graph's own.
+            # A pattern that relies on sizes of its own may run only on shapes like the graph's own.
             example = find_example(
                 self.function, self.parameters, rank=rank, given=given, more_kinds=_kinds(reader)
             )
@@ -214,7 +216,7 @@ class PatternSearch:
             )
         if fragment not in self._readers:
             self._readers[fragment] = GraphReader(fragment.graph_module, self._reader.dialect)
-        pattern, inputs = self._readers[fragment], operands((), values)
+        pattern, inputs = self._readers[fragment], nodes.operands((), values)
         exact = ExactMatcher(pattern, self._reader, dict(zip(fragment.inputs, inputs, strict=True)))
         if not all(exact.same(*pair) for pair in zip(fragment.results, outputs, strict=True)):
             assert exact.miss is not None
@@ -231,5 +233,5 @@ class PatternSearch:
             return Miss(
                 outputs[-1], "as many random draws as the pattern's", "another number", (), 0
             )
-        names = [name for name, value in values.items() for _ in operands([value], {})]
+        names = [name for name, value in values.items() for _ in nodes.operands([value], {})]
         return Binding(values, outputs, frozenset(names[index] for index in fragment.written))

@@ -9,7 +9,6 @@ from typing import Any
 from torch.fx import Node
 
 from fxsurgery.ir import graphs, nodes, shims
-from fxsurgery.rewrite import tracing
 from fxsurgery.rewrite.match import Match, close
 from fxsurgery.rewrite.reader import GraphReader, is_idle
 from fxsurgery.rewrite.refusal import Refusal, Refused, refuse, require
@@ -23,7 +22,11 @@ _SHARING_ADVICE = " (a rule can return it from its pattern too, or set exclusive
 def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
     """Trace and check one proposal. Raises ``Refused``."""
     reader = scope.reader
-    operands = tuple(tracing.operands(proposal.args, proposal.kwargs))
+    require(
+        not scope.under_autocast,
+        "autocast would change the replacement's dtypes: cast the model instead",
+    )
+    operands = tuple(nodes.operands(proposal.args, proposal.kwargs))
     inputs = tuple(dict.fromkeys([*proposal.inputs, *operands]))
     for node in (*inputs, *proposal.outputs):
         require(node.graph is reader.graph, f"{node.name} belongs to another graph")
@@ -270,7 +273,7 @@ class _Aliases:
                 redirected[old] = (match, owner)
         output = match.root.graph.output_node()
         for old, owner in redirected.items():
-            if not nodes.is_returned(old) or owner == self._owner(old):
+            if not match._reader.is_returned(old) or owner == self._owner(old):
                 continue
             others = set(output.all_input_nodes).difference(nodes.views_of(old))
             taken = {self._owner(node, redirected) for node in others}

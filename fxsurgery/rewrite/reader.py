@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +16,13 @@ from torch.fx import GraphModule, Node
 from fxsurgery.ir import graphs, interpreter, nodes, shims
 from fxsurgery.ir.canonical import Call, canonical, family, identity_input
 from fxsurgery.ir.dialect import Dialect
+from fxsurgery.ir.public import public
 from fxsurgery.rewrite.refusal import refuse
 
+_ROUNDING = torch.finfo(torch.bfloat16).eps
 
+
+@public("call source users literal is_constant constant")
 class GraphReader:
     """One graph, read-only, with the answers remembered for the length of a search.
 
@@ -91,24 +96,36 @@ class GraphReader:
         return found
 
     def literal(self, argument: Any) -> Any:
-        """The number behind a scalar that was made into a tensor; otherwise the argument."""
-        node = argument
+        """The number that a scalar tensor holds, if that is known; otherwise the argument."""
+        node, casts = argument, list[torch.dtype]()
         while nodes.is_tensor(node) and nodes.value_of(node).dim() == 0:
             call, dtype = self.call(node), nodes.value_of(node).dtype
             if call.name in ("full", "scalar_tensor"):
                 number = call.args.get("fill_value", call.args.get("s"))
             elif "lifted_tensor" in node.name and self.weights and node.name in self.weights:
                 weight = self.weights[node.name]
-                number = argument if weight.is_meta else weight.item()
+                number = None if weight.is_meta else weight.item()
             elif call.name in ("cast", "copy", "detach") and _keeps_fractions(node, call):
+                casts.append(dtype)
                 node = call.args["self"]
                 continue
             else:
                 break
-            if isinstance(number, float) and dtype == torch.float32:
-                return float(str(numpy.float32(number)))  # 1e-06, not 9.99999997e-07
-            return argument if isinstance(number, Node) else number
+            if not isinstance(number, int | float):
+                break
+            meant, held = _as_held(number, [dtype]), _as_held(number, [dtype, *reversed(casts)])
+            # Lowering rounds a Python number to its operand's dtype. The number is still meant.
+            lowered = self.dialect.lowered and math.isclose(meant, held, rel_tol=_ROUNDING)
+            return meant if lowered else held
         return argument
+
+    def is_returned(self, node: Node) -> bool:
+        """Whether the graph returns the node's value, or a view of it."""
+        return node in self._returned
+
+    @cached_property
+    def _returned(self) -> set[Node]:
+        return graphs.returned(self.graph)
 
     def is_constant(self, node: Node) -> bool:
         """Whether the value depends on unchanging weights alone, if on anything."""
@@ -150,13 +167,7 @@ class GraphReader:
     @cached_property
     def writes(self) -> list[Node]:
         """Nodes that work in place. A program has none; a compiler's graph may."""
-        return [
-            node
-            for calls in self._by_family.values()
-            if getattr(getattr(calls[0].target, "_schema", None), "is_mutable", False)
-            for node in calls
-            if nodes.writes(node)
-        ]
+        return [node for node in self.graph.nodes if nodes.writes(node)]
 
     @cached_property
     def fake_mode(self) -> shims.FakeTensorMode:
@@ -166,6 +177,20 @@ class GraphReader:
 def is_idle(node: Node) -> bool:
     """Whether the node only looks at a value, and may go when that value goes."""
     return nodes.is_metadata_check(node) or (node.target is operator.getitem and not node.users)
+
+
+def _as_held(number: Any, dtypes: Sequence[torch.dtype]) -> Any:
+    """What is left of a number that was stored in each of the dtypes in turn."""
+    for dtype in dtypes:
+        if not (dtype.is_floating_point or dtype.is_complex):
+            number = bool(number) if dtype == torch.bool else int(number)
+        elif dtype.itemsize < 4:
+            with shims.outside_any_trace():
+                number = torch.tensor(float(number)).to(dtype).item()
+    if isinstance(number, float) and all(dtype.itemsize >= 4 for dtype in dtypes):
+        narrowed = torch.float32 in dtypes
+        return float(str(numpy.float32(number))) if narrowed else number  # 1e-06, not 9.99..e-07
+    return number
 
 
 def _keeps_fractions(node: Node, call: Call) -> bool:

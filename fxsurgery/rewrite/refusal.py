@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NoReturn
 
 from torch.fx import Node
 
 from fxsurgery.errors import RewriteError
 from fxsurgery.ir import nodes as facts
+from fxsurgery.ir.public import public
 
 MATCHES = "nothing stands in the way"
 
 
+@public("rule reason node nodes root module expected found error")
 @dataclass(frozen=True, eq=False, repr=False)
 class Refusal:
     """Why a rule did not rewrite a place.
@@ -29,7 +31,7 @@ class Refusal:
     expected: str | None = None
     found: str | None = None
     closeness: float = 1.0
-    error: Exception | None = field(default=None)
+    error: Exception | None = None
 
     @property
     def node(self) -> Node | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +13,14 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from torch.fx import Node
 
 from fxsurgery.errors import RuleError
-from fxsurgery.ir import nodes
+from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.canonical import family
-from fxsurgery.ir.shims import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxsurgery.ir.public import public
+from fxsurgery.ir.shims import HigherOrderOperator, OpOverload
 from fxsurgery.rewrite.parameters import name_of
 from fxsurgery.rewrite.pattern import Binding, Pattern, PatternSearch
 from fxsurgery.rewrite.reader import GraphReader
-from fxsurgery.rewrite.refusal import Refusal, Refused
+from fxsurgery.rewrite.refusal import Refusal, Refused, refuse
 from fxsurgery.rewrite.tracing import Tracer
 
 if TYPE_CHECKING:
@@ -52,8 +54,10 @@ class Proposal:
 class Scope:
     """What all rules share while they search one graph."""
 
-    def __init__(self, reader: GraphReader, program: Program | None = None) -> None:
-        self.reader, self.program = reader, program
+    def __init__(
+        self, reader: GraphReader, program: Program | None, *, under_autocast: bool = False
+    ) -> None:
+        self.reader, self.program, self.under_autocast = reader, program, under_autocast
         self.tracer = Tracer(reader)
         self.memo: dict[Any, Any] = {}
         self._searches: dict[Pattern, PatternSearch] = {}
@@ -64,6 +68,7 @@ class Scope:
         return self._searches[pattern]
 
 
+@public("node args value match graph program memo replace remove")
 class Cursor:
     """What a rule with a ``root`` is given: one node, and the means to read and answer.
 
@@ -118,6 +123,12 @@ class Cursor:
 _pattern_for = lru_cache(maxsize=256)(Pattern)
 
 
+def check_accuracy(accuracy: object) -> None:
+    if accuracy not in get_args(Accuracy):
+        raise RuleError(f"accuracy must be 'exact', 'rounding' or 'lossy', not {accuracy!r}.")
+
+
+@public("name description accuracy budget_db")
 @dataclass(frozen=True, eq=False, repr=False)
 class Rule:
     """One rewrite. Make one with ``fxs.rule``; it goes wherever a pass goes."""
@@ -128,10 +139,9 @@ class Rule:
     budget_db: float = DEFAULT_BUDGET_DB
 
     def __post_init__(self) -> None:
-        if self.accuracy not in get_args(Accuracy):
-            raise RuleError(
-                f"accuracy must be 'exact', 'rounding' or 'lossy', not {self.accuracy!r}."
-            )
+        check_accuracy(self.accuracy)
+        if not isinstance(self.budget_db, int | float) or math.isnan(self.budget_db):
+            raise RuleError(f"budget_db is a number of decibels, not {self.budget_db!r}.")
 
     def __repr__(self) -> str:
         return f"<Rule {self.name} ({self.accuracy})>"
@@ -165,10 +175,14 @@ class RootRule(Rule):
         reader = scope.reader
         if EVERY_OPERATOR in self.operators:
             return [node for node in reader.graph.nodes if node.op == "call_function"]
-        found = set()
+        found: set[Node] = set()
         for wanted in map(nodes.unwrap, self.operators):
             if isinstance(wanted, str):
-                found.update(reader.calls_of(wanted))
+                ops = (op for op in reader.operators if isinstance(op, OpOverload))
+                named = (op for op in ops if nodes.operator_name(op) == wanted)
+                for name in {wanted, *map(family, named)}:
+                    calls = reader.calls_of(name)
+                    found.update(n for n in calls if wanted in (name, nodes.op_name(n)))
                 continue
             for node in reader.calls_of(family(wanted)):
                 op = nodes.operator_of(node)
@@ -183,7 +197,9 @@ class RootRule(Rule):
         return [op if isinstance(op, str) else nodes.operator_name(op) for op in self.operators]
 
     def propose(self, scope: Scope, root: Node) -> Iterator[Proposal | Refusal]:
-        outcome = self.function(Cursor(root, scope))
+        # The rule sees the program's own sizes: a branch on one would narrow it for every step.
+        with shims.before_any_guard(scope.reader.fake_mode, _refuse_to_assume):
+            outcome = self.function(Cursor(root, scope))
         if isinstance(outcome, Proposal | Refusal):
             yield outcome
         elif outcome is not None:
@@ -191,6 +207,10 @@ class RootRule(Rule):
                 f"Rule {self.name} returned {outcome!r:.60}. Return cursor.replace(...), "
                 "or None to pass over the node, or call fxs.refuse(reason)."
             )
+
+
+def _refuse_to_assume(question: str) -> None:
+    refuse(f"the rule asks for {question}, but that size is dynamic")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -304,9 +324,11 @@ def rule(
         raise RuleError("Write either @fxs.rule(pattern=function) or @fxs.rule(root=operator).")
     if root is not None and where is not None:
         raise RuleError("where= goes with pattern=. In a rule with a root, call fxs.require.")
-    for op in _several(root):
-        kinds = (OpOverload, OpOverloadPacket, HigherOrderOperator, str)
-        known = isinstance(nodes.unwrap(op), kinds) or hasattr(op, "_qualified_op_name")
+    if not all(map(callable, _several(where))):
+        raise RuleError(f"where= takes a function of the pattern's parameters, not {where!r:.60}.")
+    operators = tuple(map(nodes.as_operator, _several(root)))
+    for op in operators:
+        known = shims.qualified_name(nodes.unwrap(op)) or isinstance(op, HigherOrderOperator | str)
         if not (known or op is operator.getitem):
             raise RuleError(
                 f"root={name_of(op)} is no operator. Name one such as torch.ops.aten.linear."
@@ -315,7 +337,7 @@ def rule(
     def decorate(function: Callable[..., Any]) -> Rule:
         common = (name or name_of(function), function, accuracy, budget_db)
         if root is not None:
-            return RootRule(*common, _several(root))
+            return RootRule(*common, operators)
         patterns = tuple(map(Pattern, _several(pattern)))
         return PatternRule(*common, patterns, _several(where), exclusive)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -34,10 +34,19 @@ def scopes(
 ) -> list[Scope]:
     """A scope for the graph and for each one nested in it."""
     found = [Scope(GraphReader(graph_module, dialect, weights=weights), program)]
-    for path, nested in list(graphs.nested_graphs(graph_module))[1:]:
+    nested_graphs = list(graphs.nested_graphs(graph_module))[1:]
+    recast = _under_autocast(graph_module) if nested_graphs else set()
+    for path, nested in nested_graphs:
         why = f"weights cannot be read or added inside the nested graph {path}"
-        found.append(Scope(GraphReader(nested, dialect, path=path, no_weights=why), program))
+        reader = GraphReader(nested, dialect, path=path, no_weights=why)
+        found.append(Scope(reader, program, under_autocast=nested in recast))
     return found
+
+
+def _under_autocast(graph_module: GraphModule) -> set[GraphModule]:
+    blocks = (n for n in graphs.all_nodes(graph_module) if nodes.op_name(n) == "wrap_with_autocast")
+    bodies: list[Any] = [block.args[4] for block in blocks if block.args[2]]
+    return {nested for body in bodies for _, nested in graphs.nested_graphs(graphs.attribute(body))}
 
 
 def program_scopes(program: Program) -> list[Scope]:
@@ -51,18 +60,14 @@ def search(action: Pass, searched: Sequence[Scope], *, within: str | None = None
         return not within or nodes.is_within(nodes.module_path(root), within)
 
     matches, refusals = _examine(action, searched, wanted)
-    covered = {node for match in matches for node in (match.root, *match.nodes)}
-    # What follows a match is no near miss of it.
-    ends = {m.root for m in matches}
-    refusals = [r for r in refusals if r.closeness == 1 or ends.isdisjoint(r.nodes)]
-    nearest = {r.root: r for r in reversed(refusals) if r.root not in covered}
-    ranked = [r for r in refusals if nearest.get(r.root) is r]
-    near = [
-        r for r in ranked if r.closeness > _WHOLE or (r.closeness >= _NEAR and len(r.nodes) > 2)
-    ]
-    if not matches and not near:
-        near = ranked[:_DISTANT_MISSES] or [_nothing_to_try(action, searched, within)]
-    return Found(action.name, matches, near)
+    nearest: dict[Node | None, Refusal] = {}
+    for refusal in refusals:
+        nearest.setdefault(refusal.root, refusal)
+    listed = list(filter(_is_near, nearest.values()))
+    if not matches and not listed:
+        distant = list(nearest.values())[:_DISTANT_MISSES]
+        listed = distant or [_nothing_to_try(action, searched, within)]
+    return Found(action.name, matches, listed)
 
 
 def search_program(action: Pass, program: Program, within: str | None = None) -> Found:
@@ -87,11 +92,14 @@ def search_at(action: Pass, program: Program, places: Sequence[Match | Node | st
     if not wanted:
         raise RewriteError("at= names no place. Leave it out to apply everywhere.")
     searched = program_scopes(program)
-    matches, _ = _examine(
+    matches, refusals = _examine(
         action, searched, lambda rule, root: wanted.get(root, "") in (None, rule.name)
     )
-    for node in wanted.keys() - {match.root for match in matches}:
-        reason = why_not(action, searched, node).reason
+    matched = {match.root for match in matches}
+    for node in (node for node in wanted if node not in matched):
+        # One of the places may be in another's way, which a search of the whole graph need not see.
+        own = (refusal for refusal in refusals if refusal.root is node and refusal.closeness == 1)
+        reason = (next(own, None) or why_not(action, searched, node)).reason
         raise RewriteError(f"{action.name} cannot be applied at {node.name}: {reason}.")
     return Found(action.name, matches, ())
 
@@ -111,10 +119,9 @@ def why_not(action: Pass, searched: Sequence[Scope], at: Node | None) -> Refusal
     """The nearest miss that involves ``at``, or the nearest of all."""
     matches, refusals = _examine(action, searched, lambda *_: True)
     covered = {node: match for match in matches for node in (match.root, *match.nodes)}
-    refusals = [refusal for refusal in refusals if refusal.root not in covered]
-    if at is None and refusals:
+    if at is None and refusals and (refusals[0].closeness or not matches):
         return refusals[0]
-    match = matches[0] if at is None and matches else covered.get(at)  # type: ignore[arg-type]
+    match = next(iter(matches), None) if at is None else covered.get(at)
     if match is not None:
         reason = f"{MATCHES}: it matches, ending at {match.root.name}"
         return Refusal(match.rule.name, reason, match.nodes[::-1], match.root)
@@ -134,6 +141,7 @@ def why_not(action: Pass, searched: Sequence[Scope], at: Node | None) -> Refusal
 def _examine(
     action: Pass, searched: Sequence[Scope], wanted: Callable[[Rule, Node], bool]
 ) -> tuple[list[Match], list[Refusal]]:
+    """The matches, and the misses outside them, nearest first."""
     rules = action.rules
     work = [
         [(rule, [root for root in rule.roots(scope) if wanted(rule, root)]) for rule in rules]
@@ -158,7 +166,23 @@ def _examine(
             accepted, declined = settle(candidates)
             matches += accepted
             refusals += declined
-    return matches, sorted(refusals, key=lambda refusal: -refusal.closeness)
+    return matches, _ranked(refusals, matches)
+
+
+def _ranked(refusals: Sequence[Refusal], matches: Sequence[Match]) -> list[Refusal]:
+    ends = {match.root for match in matches}
+    covered = ends.union(*(match.nodes for match in matches))
+    misses = (
+        # What follows a match is no near miss of it.
+        each if each.closeness == 1 or ends.isdisjoint(each.nodes) else replace(each, closeness=0)
+        for each in refusals
+        if each.root not in covered
+    )
+    return sorted(misses, key=lambda miss: (not _is_near(miss), -miss.closeness))
+
+
+def _is_near(miss: Refusal) -> bool:
+    return miss.closeness > _WHOLE or (miss.closeness >= _NEAR and len(miss.nodes) > 2)
 
 
 def _size(match: Match) -> int:
@@ -170,7 +194,7 @@ def _at(rule: Rule, scope: Scope, root: Node) -> Match | Refusal | None:
     for outcome in _outcomes(rule, scope, root):
         if isinstance(outcome, Match):
             return outcome
-        refusals.append(dataclasses.replace(outcome, rule=rule.name, root=root))
+        refusals.append(replace(outcome, rule=rule.name, root=root))
     return max(refusals, key=lambda refusal: refusal.closeness, default=None)
 
 
@@ -181,7 +205,6 @@ def _outcomes(rule: Rule, scope: Scope, root: Node) -> Iterator[Match | Refusal]
                 yield proposal
                 continue
             try:
-                _check_not_under_autocast(scope)
                 yield plan(rule, scope, root, proposal)
             except Refused as no:
                 between = (
@@ -200,18 +223,6 @@ def _outcomes(rule: Rule, scope: Scope, root: Node) -> Iterator[Match | Refusal]
             f"Rule {rule.name} raised {first_line(error)} at {root.name}. Nothing has changed. "
             "To decline a node, return None or call fxs.refuse(reason)."
         ) from error
-
-
-def _check_not_under_autocast(scope: Scope) -> None:
-    path = scope.reader.path
-    for node in scope.program.names if path and scope.program else ():
-        if nodes.op_name(node) == "wrap_with_autocast" and node.args[2]:
-            body: Any = node.args[4]
-            held = graphs.nested_graphs(graphs.attribute(body))
-            if any(nested is scope.reader.graph_module for _, nested in held):
-                raise Refused(
-                    "autocast would change the replacement's dtypes: cast the model instead"
-                )
 
 
 def _root_operators(action: Pass, scope: Scope) -> str:

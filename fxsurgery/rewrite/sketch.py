@@ -10,14 +10,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fxsurgery.errors import RuleError
 from fxsurgery.ir import nodes, shims
-from fxsurgery.ir.canonical import same_literal
+from fxsurgery.ir.canonical import family, same_literal
 from fxsurgery.ir.dialect import ATEN, Dialect
 from fxsurgery.ir.shims import pytree
-from fxsurgery.rewrite.parameters import LITERAL_TRIALS, Kind, Parameter, materialise, name_of
+from fxsurgery.rewrite.parameters import (
+    ANY_SIZE,
+    LITERAL_TRIALS,
+    AnySize,
+    Kind,
+    Parameter,
+    materialise,
+    name_of,
+)
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refused
 from fxsurgery.rewrite.tracing import Fragment, blamed_on, trace_flat, unfoldable
@@ -75,7 +84,8 @@ def positions(args: Mapping[str, Any]) -> Iterator[tuple[Position, Any]]:
 
 def written_arguments(node: Node) -> dict[Position, Any]:
     """Where a literal may be captured: each argument whole, and each item of a list."""
-    args = nodes.arguments(node)
+    # `reshape` and `view` are one family, and call the same argument by two names.
+    args = {"size" if k == "shape" else k: v for k, v in nodes.arguments(node).items()}
     return {(name, None): value for name, value in args.items()} | dict(positions(args))
 
 
@@ -97,6 +107,11 @@ def draw_sketch(
     except Refused as no:
         raise RuleError(f"Pattern {name_of(function)} cannot be traced: {no}.") from no.error
     reader = GraphReader(fragment.graph_module, ATEN)
+    if any(node.users for node in reader.graph.find_nodes(op="get_attr")):
+        raise RuleError(
+            f"Pattern {name_of(function)} holds a tensor or a nested graph of its own, which "
+            "cannot be compared with the model's. Make the tensor a parameter, or use root=."
+        )
     tensors = [name for name, value in example.items() if isinstance(value, Kind)]
     variables = dict(zip(fragment.inputs, tensors, strict=True))
     captures: dict[Node, dict[Position, str]] = {}
@@ -161,14 +176,19 @@ def _trace(
 
     def flat(*values: Any) -> tuple[Any, ...]:
         bound = {**example, **dict(zip(tensors, values, strict=True))}
-        return tuple(pytree.tree_leaves(function(**bound)))
+        with AnySize():
+            return tuple(pytree.tree_leaves(function(**bound)))
 
     mode = shims.scratch_mode()
     with shims.outside_any_trace(), mode:
         values = [materialise(example[name]) for name in tensors]
     values = [unfoldable(value, mode) for value in values] if strided else values
     with blamed_on("pattern"):
-        return trace_flat(flat, values, mode, lower_to, present)
+        fragment = trace_flat(flat, values, mode, lower_to, present)
+    for node in fragment.graph_module.graph.nodes:
+        if node.target is ANY_SIZE:
+            node.target = torch.ops.aten.view.default
+    return fragment
 
 
 def _landing_places(
@@ -186,7 +206,7 @@ def _landing_places(
             theirs = list(trace({**example, parameter.name: second}).graph_module.graph.nodes)
         except Refused:
             continue  # Not every trial value suits every operator; the next may.
-        if list(map(nodes.op_name, mine)) != list(map(nodes.op_name, theirs)):
+        if len(mine) != len(theirs) or _families(mine) != _families(theirs):
             continue
         return [
             (node, position)
@@ -196,6 +216,10 @@ def _landing_places(
             and same_literal(written_arguments(twin).get(position), second)
         ]
     return []
+
+
+def _families(members: Sequence[Node]) -> list[str]:
+    return [family(node.target) for node in members if node.op == "call_function"]
 
 
 def _never_bound(function: Callable[..., Any], parameter: Parameter) -> str:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from fxsurgery.errors import RewriteError, SurgeryError, first_line
-from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir import graphs, lifting, nodes
 from fxsurgery.ir.diff import Diff, diff
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.public import public
 from fxsurgery.rewrite.match import Match, counted, refusal_lines
 from fxsurgery.rewrite.refusal import Refusal
 from fxsurgery.rewrite.rules import DEFAULT_BUDGET_DB, Accuracy
 from fxsurgery.rewrite.splice import NewWeight, Splice
 
 
+@public("rule root module source accuracy budget_db")
 @dataclass(frozen=True, eq=False, repr=False)
 class Site:
     """One rewritten place: ``before`` in the step's old program, ``after`` in its new one.
@@ -48,6 +48,7 @@ class Site:
         return f"{self.rule} at {self.root.name}" + (f" in {self.module}" if self.module else "")
 
 
+@public("name before after matches refusals sites diff code")
 @dataclass(frozen=True, eq=False, repr=False)
 class Step:
     """``action`` is the pass that was applied, or the name of the edit, with ``arguments``.
@@ -58,6 +59,7 @@ class Step:
     name: str
     before: Program
     after: Program
+    _: KW_ONLY
     matches: Sequence[Match] = ()
     refusals: Sequence[Refusal] = ()
     sites: Sequence[Site] = ()
@@ -84,7 +86,7 @@ def rewrite(program: Program, matches: Sequence[Match]) -> tuple[Program, list[S
     copies: dict[Node, Node] = {}
     graph_module = graphs.copy_graph_module(program.graph_module, copies=copies)
     nested = dict(graphs.nested_graphs(graph_module))
-    weights_before = _end_of_state(program, graph_module)
+    weights_before = lifting.end_of_state(graph_module.graph, program.input_specs)
     splices = {}
     try:
         for path in dict.fromkeys(match.graph for match in matches):
@@ -121,16 +123,6 @@ def _standalone(match: Match) -> Region:
     return Region(tuple(graphs.placeholders(graph)), tuple(results))
 
 
-def _end_of_state(program: Program, graph_module: GraphModule) -> Node:
-    """Export's passes expect parameters and buffers first, then constants, then inputs."""
-    state = (InputKind.PARAMETER, InputKind.BUFFER)
-    return next(
-        node
-        for node in graph_module.graph.nodes
-        if node.op != "placeholder" or program.input_specs[node.name].kind not in state
-    )
-
-
 def _drop_abandoned_weights(program: Program, copies: Mapping[Node, Node]) -> None:
     """Weights that the step left unused leave the program, with any unused tied twin."""
     held = [node for node in graphs.placeholders(program.graph) if node.name in program.constants]
@@ -144,17 +136,13 @@ def _drop_abandoned_weights(program: Program, copies: Mapping[Node, Node]) -> No
 
 def _named(weights: Mapping[Node, NewWeight], program: Program) -> dict[str, tuple[str, Any]]:
     """Give each new weight a state-dict key that no weight or module has."""
-    targets = {str(spec.target) for spec in program.input_specs.values() if spec.target}
-    taken = {*program.modules, *targets}
-    for target in targets:
-        taken.update(itertools.accumulate(target.split("."), "{}.{}".format))
+    targets = (spec.target or "" for spec in program.input_specs.values())
+    taken = {*program.modules, *graphs.enclosing(targets)}
     named = {}
     for node, weight in weights.items():
         # A module's second call is recorded as `name@1`.
         module = ".".join(part.partition("@")[0] for part in weight.module.split("."))
-        stem = f"{module}.{weight.name}".lstrip(".")
-        keys = itertools.chain([stem], (f"{stem}_{index}" for index in itertools.count(1)))
-        key = next(key for key in keys if key not in taken)
+        key = graphs.unused_name(f"{module}.{weight.name}".lstrip("."), taken)
         taken.add(key)
         named[node.name] = (key, weight.value)
     return named

@@ -87,13 +87,6 @@ class Fragment:
         ]
 
 
-def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Node]:
-    """The nodes among a call's arguments, in the order of the fragment's placeholders."""
-    found: list[Node] = []
-    fx.map_arg((args, kwargs), found.append)
-    return found
-
-
 class Tracer:
     """Traces for one graph. Sites with equal shapes and literals share one trace."""
 
@@ -177,7 +170,9 @@ class Tracer:
             return tuple(pytree.tree_leaves(function(*bound[0], **bound[1])))
 
         with shims.outside_any_trace():
-            return flat, [shims.rebuilt_in(mode, nodes.value_of(n)) for n in operands(args, kwargs)]
+            return flat, [
+                shims.rebuilt_in(mode, nodes.value_of(n)) for n in nodes.operands(args, kwargs)
+            ]
 
     def _key(self, argument: Any) -> Hashable:
         if isinstance(argument, Node):
@@ -268,10 +263,10 @@ def _written_inputs(graph: fx.Graph) -> frozenset[int]:
     owners: set[Node] = set()
     for node in filter(nodes.writes, graph.nodes):
         named = nodes.arguments(node)
-        for parameter in nodes.operator_of(node)._schema.arguments:
+        for parameter in shims.schema(nodes.operator_of(node)).arguments:
             declared = parameter.alias_info is not None and parameter.alias_info.is_write
             if declared or parameter.name.startswith("running_"):
-                owners.update(map(nodes.storage_owner, operands([named[parameter.name]], {})))
+                owners.update(map(nodes.storage_owner, nodes.operands([named[parameter.name]], {})))
     return frozenset(i for i, node in enumerate(graphs.placeholders(graph)) if node in owners)
 
 

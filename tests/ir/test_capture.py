@@ -87,6 +87,21 @@ def test_training_mode_warns_and_its_statistics_are_writes():
     assert_same([module.running_mean, model.running_mean], [0.1 * X.mean(0), torch.zeros(4)])
 
 
+def test_statistics_that_a_schema_does_not_declare_are_writes_too():
+    model = nn.Sequential(nn.Tanh(), nn.InstanceNorm1d(3, track_running_stats=True))
+    with pytest.warns(fxs.SurgeryWarning, match="training mode"):
+        module = fxs.Surgery(model, (X[None],)).module()
+    module(X[None])
+    assert_same(module.get_submodule("1").running_mean, 0.1 * X.tanh().mean(1))
+    assert not model[1].running_mean.any()
+
+
+def test_a_copy_into_a_fresh_tensor_is_no_clone_of_it():
+    s = fxs.Surgery(lambda x, y: x.sin().copy_(y).cos(), (X, X + 1))
+    s.apply(passes.cleanup)
+    assert_same(s.module()(X, X + 1), (X + 1).cos())
+
+
 def test_moving_the_module_moves_its_graph_and_not_the_model():
     class Positioned(nn.Linear):
         def forward(self, x):
@@ -132,19 +147,6 @@ def test_inputs_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(fxs.SurgeryError, match=message):
             module(*args)
-
-
-def test_a_branch_on_a_dynamic_size_is_not_taken_for_other_sizes(tmp_path):
-    def model(x):
-        return x.sin() if x.shape[0] % 2 else x.cos()
-
-    s = fxs.Surgery(model, (X,), dynamic_shapes=({0: Dim.AUTO},))
-    odd, even = torch.randn(5, 4), torch.randn(6, 4)
-    assert_same(s.module()(odd), odd.sin())
-    with pytest.raises(fxs.SurgeryError, match="traced on a path"):
-        s.module()(even)
-    with pytest.raises(AssertionError, match="Guard failed"):
-        reloaded(fxs.Surgery(s.save(tmp_path / "m.pt2")))(even)
 
 
 def test_a_strided_example_is_traced_as_it_is():

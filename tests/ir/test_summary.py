@@ -66,7 +66,7 @@ def test_dynamic_sizes_give_formulas_and_stay_dynamic():
     flops = summary(s.program).total.flops
     (symbol,) = flops.free_symbols
     assert flops == 36 * symbol
-    assert f"36*{symbol}" in repr(summary(s.program))
+    assert "36*n" in repr(summary(s.program))
     assert s.module()(torch.ones(7, 3), torch.ones(3, 3)).shape == (7, 3)
 
 

@@ -87,6 +87,13 @@ def test_spellings_of_one_computation_match(pattern, model):
         (lambda x: x.chunk(2, -1)[1].sin(), lambda x: x.chunk(2, 2)[0].sin(), "result 1"),
         (lambda x: x.tanh(), lambda x: x.sin(), "has no tanh"),
         (lambda x: x.var(-1, unbiased=False), lambda x: x.var(-1), "expected correction=0"),
+        (lambda x: x.sin().cos(), lambda x: x.sin().copy_(x).cos(), "found copy"),
+        (lambda x: x * 0.1, lambda x: x * torch.tensor(0.1).bfloat16(), "found other=0.10009"),
+        (
+            lambda a, b: F.cosine_similarity(a, b, -1),
+            lambda x: F.cosine_similarity(x[0, 0, :4], x[0, :, :4], 0),
+            "expected dim=1, found dim=0",
+        ),
     ],
 )
 def test_look_alikes_are_refused_with_the_reason(pattern, model, reason):
@@ -109,6 +116,20 @@ def test_nearest_miss_comes_first_and_names_the_node():
     assert "expected rsqrt, found sqrt" in s.why_not(use_rms_norm, at="mul_1").reason
     assert "expected rsqrt, found sqrt" in s.why_not(use_rms_norm, at="sqrt").reason
     assert "expected mul" in s.why_not(use_rms_norm, at="x").reason
+
+
+def test_why_not_and_find_agree_on_the_nearest_miss():
+    def norm(x, w, power):
+        return w * (x * torch.rsqrt(x.pow(power).mean(-1, keepdim=True) + 1e-6))
+
+    inputs = X, torch.randn(8)
+    s = fxs.Surgery(lambda x, w: norm(norm(x, w, 2) * w, w, 3), inputs)
+    assert s.why_not(use_rms_norm).reason == s.find(use_rms_norm).refusals[0].reason
+    # The product that follows a match runs into it, and is no miss unless it is asked about.
+    s = fxs.Surgery(lambda x, w: norm(x, w, 2) * w, inputs)
+    assert s.find(use_rms_norm).refusals == ()
+    assert "it matches" in s.why_not(use_rms_norm).reason
+    assert "expected rsqrt" in s.why_not(use_rms_norm, at="mul_2").reason
 
 
 def test_why_not_says_when_it_does_match():
@@ -137,6 +158,54 @@ def test_literals_of_every_kind_are_captured():
     wanted = {"dim": -2, "keep": False, "how": "tanh", "dtype": torch.half, "a": 2, "slope": 0.3}
     assert len(fxs.Surgery(lambda x: pattern(x, **wanted), (X,)).find(note)) == 1
     assert seen == [wanted]
+
+
+@pytest.mark.parametrize(
+    "scalar",
+    [
+        lambda: torch.full((), 2.7, dtype=torch.int64),
+        lambda: torch.full((), 2, dtype=torch.bool),
+        lambda: torch.full((), 0.1, dtype=torch.bfloat16),
+        lambda: torch.tensor(0.1).half().float(),
+        lambda: torch.tensor(1e5).half(),
+    ],
+)
+def test_a_scalar_tensor_is_captured_as_the_number_that_it_holds(scalar):
+    def scaled(x, c: float):
+        return x * c
+
+    s = fxs.Surgery(lambda x: x * scalar(), (X,))
+    assert len(s.apply(same_again(scaled)).matches) == 1
+    assert torch.equal(s.module()(X), X * scalar())
+
+
+def test_spelled_out_sizes_need_no_search_for_operands_that_fit():
+    runs = []
+
+    def heads(x, a, b):
+        runs.append(None)
+        mixed = F.linear(x, a).view(3, 4, 2, 5).transpose(1, 2).sin().transpose(1, 2)
+        return F.linear(mixed.reshape(3, 4, 10), b)
+
+    rule = fxs.rule(pattern=heads)(lambda x, a, b: F.linear(F.linear(x, a).sin(), b))
+    inputs = X, torch.randn(10, 8), torch.randn(6, 10)
+    s, expected = fxs.Surgery(heads, inputs), heads(*inputs)
+    runs.clear()
+    assert len(s.apply(rule).matches) == 1
+    assert len(runs) < 10
+    assert_same(s.module()(*inputs), expected)
+
+
+def test_spelled_out_sizes_that_the_graph_lacks_are_a_refusal():
+    s = fxs.Surgery(lambda x: x.view(12, 8).sin(), (X,))
+    assert "[7, 5]" in s.why_not(same_again(lambda x: x.view(7, 5).sin())).reason
+
+
+def test_captured_sizes_serve_both_spellings_of_a_reshape():
+    def split(x, rows: int, columns: int):
+        return x.reshape(rows, columns).sin()
+
+    assert matches(split, lambda x: (x.view(12, 8).sin(), x.reshape(6, 16).sin()), X) == 2
 
 
 def test_a_literal_used_twice_must_agree():
@@ -197,7 +266,7 @@ def test_a_condition_must_hold_for_every_dynamic_size():
     always = s.find(same_again(lambda x: x.sin(), where=lambda x: x.shape[0] <= 64))
     sometimes = s.find(same_again(lambda x: x.sin(), where=lambda x: x.shape[0] <= 8))
     assert (len(always), len(sometimes)) == (1, 0)
-    assert "dynamic" in sometimes.refusals[0].reason
+    assert "while n <= 8, and that size is dynamic" in sometimes.refusals[0].reason
 
 
 def test_an_intermediate_used_elsewhere_is_refused_or_kept():
@@ -310,6 +379,7 @@ def _inverse(x, k: float):
         (lambda x, unused: x.sin(), "can never learn 'unused'"),
         (lambda x: x, "returns a parameter unchanged"),
         (lambda x: x.shape[0], "must return a tensor"),
+        (lambda x: x.sin() * torch.tensor([2.0]), "holds a tensor"),
         (lambda x: x.no_such_method(), "no_such_method"),
         (lambda x: x.sin() if x.sum() > 0 else x, "does not run"),
     ],
@@ -324,6 +394,10 @@ def test_a_malformed_rule_is_an_error_where_it_is_defined():
         fxs.rule(pattern=lambda a, b: a * b)(lambda a, b, c: a)
     with pytest.raises(fxs.RuleError, match="accuracy"):
         fxs.rule(pattern=lambda a: -a, accuracy="close")(lambda a: a)
+    with pytest.raises(fxs.RuleError, match="decibels"):
+        fxs.rule(pattern=lambda a: -a, budget_db=float("nan"))(lambda a: a)
+    with pytest.raises(fxs.RuleError, match="where= takes a function"):
+        fxs.rule(pattern=lambda a: -a, where=False)
     with pytest.raises(fxs.RuleError, match="no operator"):
         fxs.rule(root=F.relu)
     with pytest.raises(fxs.RuleError, match="pattern=function"):
@@ -372,6 +446,9 @@ def test_a_loaded_program_takes_the_rules_that_it_took_before_saving(tmp_path):
     [
         (lambda s: fxs.rule(pattern=F.gelu)(lambda x: x), "lambda x: gelu"),
         (lambda s: s.apply(spell_swiglu, within=torch.nn.GELU), "path or a glob"),
+        (lambda s: s.why_not(spell_swiglu, at=["mul"]), "one node, or its name"),
+        (lambda s: s.cut(3), "Cannot cut out"),
+        (lambda s: s.jump(0.0), "Cannot jump"),
         (lambda s: s.apply(spell_swiglu, at=0), r"found\[0\]"),
         (lambda s: s.apply(fxs.rule(pattern=lambda x: -x)), "no replacement yet"),
     ],

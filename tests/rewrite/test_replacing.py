@@ -21,14 +21,14 @@ def for_sin(replacement):
 @pytest.mark.parametrize(
     ("replacement", "reason"),
     [
-        (lambda x: x.sin()[:, :1], "but sin is f32"),
+        (lambda x: x.sin()[:, :1], "returns f32[rows, 1], but sin is f32[rows, 6]"),
         (lambda x: x.sin().half(), "returns f16"),
         (lambda x: (x, x), "returns 2 values where 1"),
         (lambda x: None, "returns None"),
         (lambda x: x, "alias of an input"),
         (lambda x: x.sin_(), "changes its input x in place"),
         (lambda x: x.sin().view(int(x.shape[0]), 6), "size is dynamic"),
-        (lambda x: x.sin() if x.shape[0] < 9 else x.cos(), "size is dynamic"),
+        (lambda x: x.sin() if x.shape[0] < 9 else x.cos(), "only while rows < 9"),
         (lambda x: x.sin() + x.nonzero().sum() * 0, "depends on data"),
         (lambda x: fxs.precomputed(x.sin()), "not a constant"),
         (lambda x: fxs.refuse("not today"), "not today"),
@@ -153,7 +153,11 @@ def test_autocast_regions_are_refused():
         with torch.autocast("cpu", torch.bfloat16):
             return F.silu(x) * x
 
-    assert "autocast" in fxs.Surgery(model, (X,)).find(spell_swiglu).refusals[0].reason
+    s = fxs.Surgery(model, (X,))
+    assert "autocast" in s.find(spell_swiglu).refusals[0].reason
+    with pytest.raises(fxs.RewriteError, match="autocast"):
+        s.insert_after("silu", lambda x: x @ torch.eye(6))
+    assert not fxs.adapters.fx_pass(spell_swiglu)(s.exported().graph_module).modified
 
 
 @fxs.rule(root=aten.linear)
@@ -186,6 +190,27 @@ def test_a_root_rule_may_replace_a_call_with_several_results():
     s.apply(apart)
     assert count(s, "var_mean") == count(s, "getitem") == 0
     assert_same(reloaded(s)(X), torch.var_mean(X, 1))
+
+
+@pytest.mark.parametrize("asks", [lambda n: n <= 8, lambda n: int(n) == 4])
+def test_a_root_rule_cannot_narrow_a_dynamic_size(asks):
+    @fxs.rule(root=aten.sin)
+    def for_few_rows(at):
+        few = asks(at.value(at.node).shape[0])
+        return at.replace(torch.cos, at.args["self"]) if few else None
+
+    s = fxs.Surgery(lambda x: x.sin(), (X,), dynamic_shapes=ROWS)
+    assert "rows" in s.apply(for_few_rows).refusals[0].reason
+    assert not s.find(for_sin(lambda x: x.sin() if asks(x.shape[0]) else x.cos()))
+    other = torch.randn(11, 6)
+    assert_same(reloaded(s)(other), other.sin())
+
+
+def test_a_root_is_named_by_its_family_or_by_itself():
+    s = fxs.Surgery(lambda x: x.view(24).sin().reshape(2, 12), (X,))
+    for root, expected in [("reshape", ["view", "reshape"]), ("view", ["view"])]:
+        found = s.find(fxs.rule(root=root)(lambda at: fxs.refuse("seen")))
+        assert [refusal.root.name for refusal in found.refusals] == expected
 
 
 def test_a_root_rule_that_raises_changes_nothing():

@@ -1,0 +1,93 @@
+"""What tracing assumed about the inputs' sizes besides their ranges, such as an even length.
+
+A guard is Python text over the flat user inputs: ``inputs[0].size()[1] % 2 == 0``. PyTorch spells
+it with the model's parameter names instead, as ``L['x'].size()[1] % 2 == 0``.
+"""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from fxsurgery.errors import SurgeryWarning
+from fxsurgery.ir import nodes, shims
+from fxsurgery.ir.calling import Calling, skeleton
+from fxsurgery.ir.shims import pytree
+
+
+def of_exported(exported: ExportedProgram, calling: Calling) -> tuple[str, ...]:
+    """A loaded program has only the text of its guards, and no record of its tracing."""
+    guards = shims.guards_of(exported)
+    if not guards:
+        return ()
+    paths = _paths(calling)
+    spellings = [(re.escape(f"L[{name!r}]{rest}"), i) for i, (name, rest) in enumerate(paths)]
+    for index, (name, rest) in enumerate(paths):
+        spellings.append((re.escape(f"L['flat_args'][{index}]"), index))
+        stem, _, number = name.rpartition("_")
+        spellings.append((re.escape(f"L[{stem!r}][{number}]{rest}"), index))  # *args
+    for spelling, index in spellings:
+        guards = tuple(re.sub(rf"{spelling}(?!\w)", f"inputs[{index}]", each) for each in guards)
+    unknown = [guard for guard in guards if "L[" in guard]
+    if not unknown:
+        return guards
+    given = set(exported.graph_signature.user_inputs)
+    inputs = exported.graph.find_nodes(op="placeholder")
+    traced = of_traced([n for n in inputs if n.name in given or not nodes.is_tensor(n)])
+    if not traced:
+        warnings.warn(
+            f"The program holds only while {unknown[0]}, which names none of its inputs, so calls "
+            "are not checked against that. Capture the model itself to have them checked.",
+            SurgeryWarning,
+            stacklevel=6,
+        )
+    return traced or tuple(guard for guard in guards if guard not in unknown)
+
+
+def of_traced(inputs: Sequence[Node]) -> tuple[str, ...]:
+    """The guards that the fake values of a graph's inputs remember."""
+    sizes: dict[str, Any] = {}
+    for index, value in enumerate(map(nodes.value_of, inputs)):
+        if isinstance(value, torch.Tensor):
+            sizes |= {f"inputs[{index}].size()[{axis}]": n for axis, n in enumerate(value.shape)}
+        else:
+            sizes[f"inputs[{index}]"] = value
+    return shims.recorded_guards(sizes)
+
+
+def for_export(guards: Sequence[str], calling: Calling) -> list[str]:
+    paths = _paths(calling) if guards else []
+    names = [f"L[{name!r}]{rest}" for name, rest in paths]
+    return [with_names(guard, names) for guard in guards]
+
+
+def with_names(guard: str, names: Sequence[object]) -> str:
+    return re.sub(r"\binputs\[(\d+)\]", lambda found: str(names[int(found[1])]), guard)
+
+
+def first_broken(guards: Iterable[str], inputs: Sequence[Any]) -> str | None:
+    """The text is PyTorch's own, or was vetted as arithmetic when its file was opened."""
+    for guard in guards:
+        try:
+            holds = eval(guard, {**shims.GUARD_NAMES, "inputs": inputs})
+        except ZeroDivisionError:  # An empty input, for which the traced path has no meaning.
+            holds = False
+        if not holds:
+            return guard
+    return None
+
+
+def _paths(calling: Calling) -> list[tuple[str, str]]:
+    """For each flat input: the name of its argument, and the way to it from there."""
+    args, kwargs = skeleton(calling.in_spec)
+    return [
+        (name, pytree.keystr(path))
+        for name, argument in zip(calling.names, (*args, *kwargs.values()), strict=True)
+        for path, _ in pytree.tree_leaves_with_path(argument)
+    ]
