@@ -221,6 +221,8 @@ class Surgery(History):
         )
 
     def _edit(self, edit: str, proposal: Proposal, accuracy: Accuracy, /, **given: Any) -> Step:
+        if not callable(proposal.function):
+            raise RewriteError(f"{edit} takes a PyTorch function, not {proposal.function!r:.50}.")
         program = self.program
         match = edits.planned(program, edit, proposal, accuracy)
         after, sites = rewrite(program, [match])

@@ -105,6 +105,8 @@ def test_a_pass_is_a_value_with_options(s):
     )
     with pytest.raises(fxs.RuleError, match="Did you mean 'norms'"):
         tidy(norm=True)
+    with pytest.raises(fxs.RuleError, match=r"\*other\.rules"):
+        s.find(fxs.make_pass(lambda: [tidy]))
     with pytest.raises(fxs.RuleError, match="not a pass"):
         s.apply("decompose_sdpa")
 

@@ -245,8 +245,13 @@ def before_any_guard(mode: FakeTensorMode, stop: Callable[[str], object]) -> Ite
 
 @contextmanager
 def outside_any_trace() -> Iterator[None]:
-    """Rules may run in the middle of a compilation, whose modes must not see their tracing."""
-    with _disable_current_modes(), torch._guards.tracing(None), torch.no_grad():
+    """Rules may run inside a compilation or an autocast block, which must not touch their work."""
+    with (
+        _disable_current_modes(),
+        torch._guards.tracing(None),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
         yield
 
 

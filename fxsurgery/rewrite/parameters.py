@@ -28,6 +28,7 @@ LITERAL_TRIALS: Mapping[str, Sequence[Any]] = {
     "str": ("none", "tanh", "floor", "trunc", "mean", "sum", "nearest", "bilinear", "constant"),
 }
 _SIZE = 8
+_WIDEST = 2**20
 _TRIALS = 1500
 
 _LIBRARY = torch.library.Library("fxsurgery_trace", "FRAGMENT")
@@ -155,11 +156,12 @@ def find_example(
         suspects = [n for n in example if n in (attempt.suspects or example) and n not in given]
         tensors = [name for name in suspects if choices[name] is kinds]
         direct = [name for name in tensors if name in attempt.direct]
-        # After a reshape to spelled-out sizes, a weight must be as wide as they make its operand.
+        # Where a pattern spells a size out, the failing call shows how wide the others must be.
         fitting = [
             Kind((width,) * rank, torch.float32) for width in attempt.widths for rank in (2, 1)
         ]
         changes: list[dict[str, Any]] = [{name: kind} for name in direct for kind in fitting]
+        changes += [dict.fromkeys(direct, kind) for kind in fitting]
         changes += [dict.fromkeys(direct[1:], kind) for kind in kinds]
         changes += [dict.fromkeys(direct, kind) for kind in kinds]
         changes += [dict.fromkeys(tensors[1:], kind) for kind in kinds]
@@ -181,7 +183,7 @@ class _Attempt(TorchFunctionMode):
         self.calls = 0
         self.suspects: set[str] = set()
         self.direct: set[str] = set()  # The suspects that the failing call was given as they are.
-        self.widths: list[int] = []  # The last sizes of its other tensors, where they are unusual.
+        self.widths: list[int] = []  # Unusual last sizes, and numbers, among its arguments.
         self._parameters: dict[int, str] = {}
         self._origins: dict[int, tuple[torch.Tensor, set[str]]] = {}
         self._literals: set[str] = set()
@@ -214,7 +216,9 @@ class _Attempt(TorchFunctionMode):
         }
         computed = (leaf for leaf in leaves if id(leaf) not in self._parameters)
         sizes = (size for leaf in computed for size in getattr(leaf, "shape", ())[-1:])
-        self.widths = [size for size in sizes if type(size) is int and size != _SIZE]
+        self.widths = [
+            n for n in (*sizes, *leaves) if type(n) is int and 1 < n < _WIDEST and n != _SIZE
+        ]
         result = func(*args, **(kwargs or {}))
         self.calls, self.suspects = self.calls + 1, set()
         for leaf in pytree.tree_leaves(result):

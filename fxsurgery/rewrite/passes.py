@@ -30,7 +30,7 @@ class Pass:
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        rules = tuple(self.build(**self.options))
+        rules = self._built()
         if self.kept is None:
             return rules
         remaining, chosen = list(rules), []
@@ -42,6 +42,16 @@ class Pass:
             remaining.remove(named[-1])  # Users' kernels come first, so the last is our own.
             chosen.append(named[-1])
         return tuple(reversed(chosen))
+
+    def _built(self) -> tuple[Rule, ...]:
+        built = self.build(**self.options)
+        rules = tuple(built) if isinstance(built, Iterable) else None
+        if rules is None or not all(isinstance(rule, Rule) for rule in rules):
+            raise RuleError(
+                f"Pass {self.name} must return a list of rules, not {rules or built!r:.80}. "
+                "To take in another pass, list its rules: [*other.rules, my_rule]."
+            )
+        return rules
 
     def with_rules(self, *names: str) -> Pass:
         """A copy with only the rules named, in that order."""
@@ -65,7 +75,7 @@ class Pass:
             )
             raise RuleError(f"Pass {self.name} has no option {name!r}.{known}")
         configured = dataclasses.replace(self, options={**self.options, **options})
-        tuple(configured.build(**configured.options))  # A bad value fails here, not at first use.
+        configured._built()  # A bad value fails here, not at first use.
         return configured
 
     def __repr__(self) -> str:

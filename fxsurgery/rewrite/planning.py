@@ -112,6 +112,8 @@ def _check_fragment(
             f"the replacement holds only while {' and '.join(fragment.assumptions)}, but that "
             "size is dynamic. Use sizes as they come, without int() or a branch on them"
         )
+    if fragment.effects:
+        refuse(f"the replacement calls {fragment.effects[0]}, but only values can be spliced in")
     for index in fragment.written:
         require(
             operands[index] in writable,

@@ -7,18 +7,19 @@ import os
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx import GraphModule, Node
+from torch.overrides import TorchFunctionMode
 
 from fxsurgery.errors import first_line
 from fxsurgery.ir import functional, graphs, nodes, shims
 from fxsurgery.ir.dialect import Dialect
 from fxsurgery.ir.shims import OpOverload, pytree
-from fxsurgery.rewrite.reader import GraphReader
+from fxsurgery.rewrite.reader import GraphReader, is_idle
 from fxsurgery.rewrite.refusal import Refused, refuse, require
 
 aten = torch.ops.aten
@@ -51,11 +52,13 @@ class Fragment:
 
     ``written`` are the placeholders that it changed in place before it was made functional.
     ``assumptions`` are facts about dynamic sizes that held for the example only.
+    ``effects`` name its calls that give no value, such as assertions, which the graph leaves out.
     """
 
     graph_module: GraphModule
     written: frozenset[int] = frozenset()
     assumptions: tuple[str, ...] = ()
+    effects: tuple[str, ...] = ()
 
     @functools.cached_property
     def inputs(self) -> list[Node]:
@@ -125,7 +128,7 @@ class Tracer:
                     return fragment
                 with shims.outside_any_trace():
                     converted = _tidied(dialect.convert(fragment.graph_module), mode)
-            return Fragment(converted, fragment.written, fragment.assumptions)
+            return replace(fragment, graph_module=converted)
 
         return self._once((function, lower, strided, self._key((args, kwargs))), run)
 
@@ -167,7 +170,8 @@ class Tracer:
         def flat(*values: Any) -> tuple[Any, ...]:
             remaining = iter(values)
             bound: Any = fx.map_arg((args, kwargs), lambda _: next(remaining))
-            return tuple(pytree.tree_leaves(function(*bound[0], **bound[1])))
+            with _KeepingRealTensors():
+                return tuple(pytree.tree_leaves(function(*bound[0], **bound[1])))
 
         with shims.outside_any_trace():
             return flat, [
@@ -194,6 +198,20 @@ class Tracer:
             self._kept_alive.append(argument)
             return (id, id(argument))
         return (type(argument), argument)
+
+
+class _KeepingRealTensors(TorchFunctionMode):
+    """A fake mode lets some writes to a real tensor through, such as one in a closure."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
+        in_place = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__"
+        target = args[0] if in_place and args else kwargs.get("out")
+        require(
+            type(target) not in (torch.Tensor, torch.nn.Parameter),
+            f"it writes to a tensor outside the graph ({name}), which no later run would do",
+        )
+        return func(*args, **kwargs)
 
 
 def unfoldable(value: Any, mode: shims.FakeTensorMode) -> Any:
@@ -235,6 +253,7 @@ def trace_flat(
 ) -> Fragment:
     """Trace without mutation. ``lower_to`` dissolves the operators that are not ``present``."""
     traced = shims.trace(function, values, mode)
+    effects = tuple(map(nodes.op_name, filter(_is_only_an_effect, traced.graph.nodes)))
     written: frozenset[int] = frozenset()
     if not functional.remove_private_writes(traced):
         written = _written_inputs(traced.graph)
@@ -256,7 +275,12 @@ def trace_flat(
         traced = _tidied(lowered, mode)
         if before == [node.target for node in traced.graph.nodes]:
             break
-    return Fragment(traced, written, tuple(shims.assumptions(mode)))
+    return Fragment(traced, written, tuple(shims.assumptions(mode)), effects)
+
+
+def _is_only_an_effect(node: Node) -> bool:
+    called = isinstance(node.target, OpOverload)
+    return called and nodes.has_effect(node) and not (nodes.writes(node) or is_idle(node))
 
 
 def _written_inputs(graph: fx.Graph) -> frozenset[int]:

@@ -64,6 +64,7 @@ def test_exposed_values_follow_the_outputs_through_later_steps(s):
             r"returns f32\[\], but gelu is f32\[4, 6\]",
         ),
         (lambda s: s.replace("sub", lambda x: x), r"called with \(sin, y\)"),
+        (lambda s: s.replace("gelu", None), "takes a PyTorch function"),
         (lambda s: s.replace("x", torch.sin), "insert_after"),
         (lambda s: s.replace("gelv", torch.sin), "Did you mean 'gelu'"),
         (lambda s: s.bypass("sin", to="gelu"), "computed from its output"),

@@ -32,6 +32,7 @@ def for_sin(replacement):
         (lambda x: x.sin() + x.nonzero().sum() * 0, "depends on data"),
         (lambda x: fxs.precomputed(x.sin()), "not a constant"),
         (lambda x: fxs.refuse("not today"), "not today"),
+        (lambda x: torch._assert_async(x.sum() > 0) or x.sin(), "calls _assert_async"),
         (lambda x: x @ x, "test_replacing.py"),
     ],
 )
@@ -42,6 +43,32 @@ def test_an_unfit_replacement_is_refused_and_leaves_no_trace(replacement, reason
     assert reason in found.refusals[0].reason
     other = torch.randn(11, 6)
     assert_same(reloaded(s)(other), other.sin())
+
+
+def _added_in_place(x, held):
+    held += 1
+    return x + held
+
+
+@pytest.mark.parametrize("write", [lambda x, held: x + held.mul_(2), _added_in_place])
+def test_a_replacement_cannot_write_to_a_tensor_that_it_closes_over(write):
+    held = torch.ones(6)
+    found = fxs.Surgery(lambda x: x.sin(), (X,)).find(for_sin(lambda x: write(x, held)))
+    assert not found
+    assert "outside the graph" in found.refusals[0].reason
+    assert torch.equal(held, torch.ones(6))
+
+
+def test_autocast_around_a_step_does_not_reach_into_it():
+    @fxs.rule(pattern=lambda x, a, b: F.linear(F.linear(x, a), b))
+    def folded(x, a, b):
+        return F.linear(x, fxs.precomputed(b @ a))
+
+    model = nn.Sequential(nn.Linear(6, 6, bias=False), nn.Linear(6, 6, bias=False)).eval()
+    s = fxs.Surgery(model, (X,))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert len(s.apply(folded).matches) == 1
+    assert_same(s.module()(X), model(X))
 
 
 def test_a_replacement_that_fails_everywhere_warns():
