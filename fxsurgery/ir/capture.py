@@ -107,6 +107,7 @@ def from_exported(
         verifiers=tuple(exported.verifiers),
         guards=assumed,
     )
+    functional.copy_overwritten_results(program.graph, program.written, program.dialect)
     # Running the model afterwards must not change the state that the program starts from.
     weights = {**program.private_weights(), **program.constants}
     examples = exported.example_inputs and _separate_copies(exported.example_inputs)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import fx
 from torch.fx import GraphModule, Node
 
 from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir.dialect import Dialect
 from fxsurgery.ir.shims import OpOverload
 
 aten = torch.ops.aten
@@ -55,12 +58,41 @@ def _out_of_place(node: Node) -> OpOverload | None:
     ]:
         return None
     old = nodes.value_of(node)
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.value_of)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value_of)
     with shims.computing_metadata(old.fake_mode):
         new = twin(*args, **kwargs)
     # In place, a result keeps its dtype and layout; out of place it may not.
     same = nodes.type_of(new) == nodes.type_of(old) and nodes.layout_of(new) == nodes.layout_of(old)
     return twin if same else None
+
+
+def copy_overwritten_results(graph: fx.Graph, written: Mapping[int, str], dialect: Dialect) -> None:
+    """Clone the results that are an input's memory where writing back could change them.
+
+    Writes are made one after another. With ``b = a; a = x`` as the results ``(a, x)``, ``b`` could
+    get the new ``a``. ``written`` is as ``Program.written``.
+    """
+    output: Any = graph.output_node()
+    results = list(output.args[0])
+    for index, result in enumerate(results if written else ()):
+        owner = nodes.storage_owner(result) if nodes.is_tensor(result) else None
+        if owner is None or owner.op != "placeholder":
+            continue
+        if index in written or owner.name in written.values():
+            results[index] = _cloned(result, output, dialect)
+            output.args = (tuple(results),)
+
+
+def _cloned(node: Node, before: Node, dialect: Dialect) -> Node:
+    mode = shims.fake_mode_of(node.graph)
+    scratch = shims.scratch_mode(mode)
+    traced = shims.trace(torch.clone, [shims.rebuilt_in(scratch, nodes.value_of(node))], scratch)
+    traced = dialect.convert(traced) if dialect.convert else traced
+    *_, clone = (each for each in traced.graph.nodes if each.op == "call_function")
+    with node.graph.inserting_before(before):
+        copy = node.graph.node_copy(clone, lambda _: node)
+    copy.meta = {"val": shims.rebuilt_in(mode, nodes.value_of(clone))}
+    return copy
 
 
 def inline_no_grad_blocks(graph_module: GraphModule) -> None:

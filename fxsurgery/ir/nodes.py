@@ -253,8 +253,3 @@ def views_of(node: Node) -> list[Node]:
     for base in found:
         found += [user for user in base.users if aliased_input(user) is base]
     return found
-
-
-def is_returned(node: Node) -> bool:
-    """Whether the graph returns the node's value, or a view of it."""
-    return any(user.op == "output" for view in views_of(node) for user in view.users)

@@ -22,7 +22,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
     "SYMBOLIC",
@@ -31,6 +31,7 @@ __all__ = [
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "TorchDispatchMode",
     "enable_python_dispatcher",
     "pytree",
     "statically_known_true",
@@ -75,6 +76,10 @@ def is_verifier_error(error: Exception) -> bool:
     from torch._export.verifier import SpecViolationError
 
     return isinstance(error, SpecViolationError)
+
+
+def stall_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
@@ -385,6 +390,13 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 
     return select_decomp_table()
+
+
+def inductor_loops() -> tuple[Any, Any, Any]:
+    """Inductor's loop IR, its context ``V``, and its maker of index symbols."""
+    from torch._inductor import ir, utils, virtualized
+
+    return ir, virtualized.V, utils.sympy_index_symbol
 
 
 def inductor_setting(name: str) -> Any:

@@ -68,7 +68,9 @@ class _Adoption:
         if not functional.remove_private_writes(self._module):
             self._refuse("added an operator that writes in place", "Use its functional form.")
         self._check_outputs()
-        self._restore_origins(self._assemble())
+        draft = self._assemble()
+        functional.copy_overwritten_results(draft.graph, draft.written, draft.dialect)
+        self._restore_origins(draft)
         return self._validated(self._assemble())
 
     def _validated(self, after: Program) -> Program:

@@ -11,7 +11,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
 from fxsurgery.errors import RewriteError, suggestion
-from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir import functional, graphs, nodes, shims
 from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, pytree
@@ -90,11 +90,6 @@ def exposing(program: Program, node: Node, name: str) -> Program:
         raise RewriteError(f"{node.name} is inside a nested graph. Expose that graph's result.")
     if not nodes.is_tensor(node):
         raise RewriteError(f"{node.name} is not one tensor. Expose a node that reads it.")
-    if nodes.storage_owner(node).name in program.written.values():
-        raise RewriteError(
-            f"{node.name} shares memory that the program goes on to write, so the caller would "
-            f"see the later value. Expose a copy: s.insert_after({node.name!r}, torch.clone)."
-        )
     if name in program.exposed:
         raise RewriteError(f"An output called {name!r} is already exposed. Pass another name=.")
     copies: dict[Node, Node] = {}
@@ -102,6 +97,7 @@ def exposing(program: Program, node: Node, name: str) -> Program:
     output: Any = graph_module.graph.output_node()
     output.args = ((*output.args[0], copies[node]),)
     output.meta.pop("val", None)
+    functional.copy_overwritten_results(graph_module.graph, program.written, program.dialect)
 
     outputs = skeleton(program.calling.out_spec)
     exposed = (*program.exposed, name)

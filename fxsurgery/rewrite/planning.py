@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -262,6 +263,7 @@ class _Aliases:
 
     def __init__(self) -> None:
         self._redirected: dict[Node, Any] = {}
+        self._owners: dict[Node, Any] = {}  # Or each view of a long chain would walk all of it.
 
     def admit(self, match: Match) -> None:
         redirected = {}
@@ -286,13 +288,15 @@ class _Aliases:
                 f"{'an input or a weight' if is_input else 'another output'}. Return a clone",
             )
         self._redirected.update(redirected)
+        if any(user in self._owners for old in redirected for user in old.users):
+            self._owners.clear()
 
     def _owner(self, node: Node, pending: dict[Node, Any] | None = None) -> Any:
-        while True:
-            for redirected in (pending or {}, self._redirected):
-                if node in redirected:
-                    return redirected[node]
-            base = nodes.aliased_input(node)
-            if base is None:
-                return node
+        owners = self._owners if pending is None else {}
+        known, walked = ChainMap(pending or {}, self._redirected, owners), []
+        while node not in known and (base := nodes.aliased_input(node)) is not None:
+            walked.append(node)
             node = base
+        owner = known.get(node, node)
+        owners.update(dict.fromkeys(walked, owner))
+        return owner

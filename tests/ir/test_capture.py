@@ -72,6 +72,40 @@ def test_the_model_and_the_history_keep_their_state():
     assert s.module().position.item() == 2
 
 
+class Delay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in "abc":
+            self.register_buffer(name, torch.zeros(3, 4))
+
+    def forward(self, x):
+        oldest = self.c.clone()
+        self.c.copy_(self.b)
+        self.b.copy_(self.a)
+        self.a.copy_(x)
+        return oldest
+
+
+def without_clones(graph):
+    for node in list(graph.nodes):
+        if "clone" in nodes.op_name(node):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+
+@pytest.mark.parametrize("edge", [False, True])
+@pytest.mark.parametrize("action", [None, passes.cleanup, without_clones])
+def test_state_that_is_handed_from_buffer_to_buffer_keeps_its_order(action, edge):
+    model = Delay().eval()
+    if edge:
+        model = pytest.importorskip("executorch.exir").to_edge(torch.export.export(model, (X,)))
+    s = fxs.Surgery(model, (X,))
+    if action is not None:
+        s.apply(action)
+    for module in (s.module(), s.exported().module()):
+        assert_same([module(X * k) for k in (1, 2, 3, 4, 5)], [X * k for k in (0, 0, 0, 1, 2)])
+
+
 def test_a_write_to_an_input_is_kept():
     given = X.clone()
     module = fxs.Surgery(lambda x: x.add_(1).sin(), (given,)).module()

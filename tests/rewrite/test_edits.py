@@ -81,8 +81,5 @@ def test_a_bad_edit_says_why_and_changes_nothing(s, edit, message):
 
 def test_an_input_that_is_written_later_is_exposed_as_a_copy():
     s = fxs.Surgery(lambda x: x.add_(1).sin(), (X,))
-    with pytest.raises(fxs.RewriteError, match="Expose a copy"):
-        s.expose("x")
-    s.insert_after("x", torch.clone)
-    s.expose("clone")
-    assert_same(s.module()(X.clone())[1], {"clone": X})
+    s.expose("x")
+    assert_same(s.module()(X.clone())[1], {"x": X})
