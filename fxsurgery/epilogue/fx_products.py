@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
 from fxsurgery.ir.nodes import is_tensor, shape_of, value_of
+from fxsurgery.ir.shims import statically_known_true as known
 from fxsurgery.rewrite import GraphReader
 
 PRODUCTS = ("linear", "addmm", "mm", "matmul", "bmm", "fxsurgery.scaled_linear")
@@ -37,7 +37,7 @@ def read_product(graph: GraphReader, node: Node) -> Product | None:
     args = call.args
     if call.name == "linear":
         product = Product(node, args["input"], args["weight"], False, args["bias"])
-    elif call.name == "addmm":
+    elif call.name == "addmm":  # GPT-2's Conv1D, and a lowered linear
         terms = args["self"], args["alpha"], args["beta"]
         product = Product(node, args["mat1"], args["mat2"], True, *terms)
     elif call.name in ("mm", "matmul"):
@@ -62,6 +62,7 @@ def read_product(graph: GraphReader, node: Node) -> Product | None:
 
 
 def _unflattened(graph: GraphReader, product: Product) -> Node:
+    """A product of matrices flattens its input first. Its siblings and maker lie behind that."""
     x = graph.source(product.x)
     terms = shape_of(value_of(x))[-1:]
     while value_of(x).dim() == 2 and (made := graph.call(x)).name == "reshape":

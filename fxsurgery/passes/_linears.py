@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxsurgery.epilogue.fx_products import read_product
 from fxsurgery.ops.preconditions import same_shape
-from fxsurgery.passes._reading import before_reshapes, call_of
-from fxsurgery.rewrite import Cursor, require
+from fxsurgery.rewrite import Cursor
 
 aten = torch.ops.aten
 LINEARS = tuple(op.default for op in (aten.linear, aten.addmm, aten.mm, aten.matmul, aten.bmm))
@@ -28,26 +28,14 @@ class Linear(NamedTuple):
 
 def read_linear(at: Cursor, node: Node) -> Linear | None:
     """None for a product of two activations, or of two constants."""
-    call = at.graph.call(node)
-    args, transposed = call.args, call.name != "linear"
-    if call.name == "linear":
-        x, weight, bias = args["input"], args["weight"], args["bias"]
-    elif call.name == "addmm":  # GPT-2's Conv1D, and a lowered linear
-        x, weight, bias = args["mat1"], args["mat2"], args["self"]
-    elif call.name in ("mm", "matmul"):
-        x, weight, bias = args["self"], args.get("mat2", args.get("other")), None
-    elif call.name == "bmm" and (repeated := call_of(at, args["mat2"], "expand")):
-        x, weight, bias = args["self"], repeated["self"], None  # lowered, with a strided input
-    else:
+    product = read_product(at.graph, node)
+    if product is None or product.x_scale is not None or at.graph.is_constant(product.x):
         return None
-    unknowable = at.graph.weights is None
-    if at.value(weight).dim() != 2 or at.graph.is_constant(x):
+    is_weight = at.graph.weights is None or at.graph.is_constant(product.weight)
+    if not is_weight and at.graph.call(node).name != "linear":
         return None
-    if transposed and not (unknowable or at.graph.is_constant(weight)):
-        return None
-    # A product of matrices flattens the input first. Its siblings and its maker lie behind that.
-    rows = before_reshapes(at, x, same_rows=True) if at.value(x).dim() == 2 else at.graph.source(x)
-    return Linear(rows, weight, bias, transposed, at.value(rows).dim() != at.value(x).dim())
+    flattened = at.value(product.x).dim() != at.value(node).dim()
+    return Linear(product.x, product.weight, product.bias, product.transposed, flattened)
 
 
 def linear_unfit(at: Cursor, node: Node, linear: Linear) -> str | None:
@@ -63,11 +51,6 @@ def linear_unfit(at: Cursor, node: Node, linear: Linear) -> str | None:
     if bias is not None and not same_shape(bias.shape, at.value(node).shape[-1:]):
         return f"the bias has shape {list(bias.shape)}, not one value for each output"
     return None
-
-
-def require_fit(at: Cursor, linear: Linear) -> None:
-    reason = linear_unfit(at, at.node, linear)
-    require(reason is None, str(reason))
 
 
 def as_given(result: Tensor, flattened: bool) -> Tensor:

@@ -1,26 +1,31 @@
-"""Small steps backwards through a graph, which the fusions share."""
+"""Small steps backwards through a graph, which the passes share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxsurgery.ops.custom_op import CustomOp
 from fxsurgery.ops.preconditions import same_shape
 from fxsurgery.rewrite import Binding, Cursor, refuse
 
 OUTLINE_MATCHED = 0.9  # a refusal this close differs from its pattern only in a detail
 
 
-def is_tensor(argument: Any) -> bool:
+def is_tensor(argument: Any) -> TypeGuard[Node]:
     return isinstance(argument, Node) and isinstance(Cursor.value(argument), Tensor)
 
 
 def dtype_of(node: Node) -> torch.dtype:
     return Cursor.value(node).dtype
+
+
+def same_sizes(a: Node, b: Node) -> bool:
+    return same_shape(Cursor.value(a).shape, Cursor.value(b).shape)
 
 
 def call_of(at: Cursor, node: Any, *names: str) -> dict[str, Any] | None:
@@ -82,8 +87,8 @@ def first_match(at: Cursor, node: Node, patterns: Iterable[Callable[..., Any]]) 
     return None if near is None else refuse(near.reason)
 
 
-def call_if_fit(op: Callable[..., Any], unfit: Callable[..., str | None], *args: Any) -> Any:
+def call_if_fit(op: CustomOp, *args: Any) -> Any:
     """In a replacement: call one of our operators, or refuse the site with its kernel's reason."""
-    if reason := unfit(*args):
+    if reason := op.unfit(*args):
         refuse(reason)
     return op(*args)

@@ -63,7 +63,7 @@ def _rule(gate: Any, quantize: Any, fused: Any) -> Rule:
     def in_one(result: Tensor, input: Tensor, scale: Tensor) -> Tensor:
         # Our kernel takes whatever its two parts do, a dynamic width included.
         if ours[2] and not all(ours):
-            call_if_fit(fused, ops.silu_and_mul_quant_unfit, result, input, scale)
+            call_if_fit(ops.silu_and_mul_quant, result, input, scale)
         else:
             fused(result, input, scale)
         return result

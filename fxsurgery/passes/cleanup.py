@@ -1,4 +1,7 @@
-"""Remove what computes nothing, nothing new, or nothing that anyone reads."""
+"""Remove what computes nothing, nothing new, or nothing that anyone reads.
+
+Effects, aliases and strides are no part of the rule API, so this pass asks ``ir`` for them.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,9 @@ from torch.fx import Node
 
 from fxsurgery.errors import RuleError
 from fxsurgery.ir import nodes
+from fxsurgery.ops.preconditions import known
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, rule
+from fxsurgery.rewrite.reader import is_idle
 
 
 def _itself(x: Any) -> Any:
@@ -25,12 +30,8 @@ def drop_dead_code(at: Cursor) -> Proposal | None:
         return at.remove()
     # An unused draw of random numbers still moves the generator on.
     needed = nodes.has_effect(node) or nodes.is_random(node) or node.target is operator.getitem
-    return None if needed or at.graph.users(node) else _removal(at)
-
-
-def _removal(at: Cursor) -> Proposal | None:
-    # Behind an unused no-op, the no-op's own removal takes this node along.
-    return None if any(map(at.graph.identity_input, at.node.users)) else at.remove()
+    # What only dead code reads goes with that.
+    return at.remove() if not needed and all(map(is_idle, node.users)) else None
 
 
 def _unchanged_input(at: Cursor, node: Node) -> Node | None:
@@ -52,7 +53,7 @@ def _unchanged_input(at: Cursor, node: Node) -> Node | None:
 @rule(root="*", accuracy="exact")
 def drop_no_op(at: Cursor) -> Proposal | None:
     source = _unchanged_input(at, at.node)
-    if source is None or (nodes.is_returned(at.node) and nodes.aliased_input(at.node) is None):
+    if source is None or (at.graph.is_returned(at.node) and nodes.aliased_input(at.node) is None):
         return None
     return at.replace(_itself, source)
 
@@ -77,7 +78,7 @@ def _first_of_its_kind(at: Cursor) -> dict[Node, Node]:
 
 @rule(root="*", accuracy="exact")
 def reuse_common_subexpression(at: Cursor) -> Proposal | None:
-    if at.graph.writes or not nodes.is_tensor(at.node) or nodes.is_returned(at.node):
+    if at.graph.writes or not nodes.is_tensor(at.node) or at.graph.is_returned(at.node):
         return None
     twin = _first_of_its_kind(at)[at.node]
     if twin is at.node:
@@ -86,34 +87,31 @@ def reuse_common_subexpression(at: Cursor) -> Proposal | None:
 
 
 def _folding(limit: int) -> Rule:
-    def foldable(at: Cursor, node: Node) -> bool:
-        key = (foldable, node)
-        if key not in at.memo:
-            value = at.value(node)
-            small = not isinstance(value, torch.Tensor) or (
-                nodes.aliased_input(node) is not None or value.numel() * value.itemsize <= limit
-            )
-            # A quantised weight must not be folded through its dequantisation.
-            plain = node.op == "placeholder" or (small and nodes.is_aten(node))
-            at.memo[key] = (
-                plain
-                and at.graph.is_constant(node)
-                and all(foldable(at, n) for n in node.all_input_nodes)
-            )
-        return bool(at.memo[key])
+    def foldable(at: Cursor) -> set[Node]:
+        if foldable not in at.memo:
+            found = at.memo[foldable] = set()
+            for node in filter(at.graph.is_constant, at.graph.graph.nodes):
+                value = at.value(node)
+                costs = isinstance(value, torch.Tensor) and nodes.aliased_input(node) is None
+                small = not costs or known(value.numel() * value.itemsize <= limit)
+                # A quantised weight must not be folded through its dequantisation.
+                plain = node.op == "placeholder" or (small and nodes.is_aten(node))
+                if plain and found.issuperset(node.all_input_nodes):
+                    found.add(node)
+        return at.memo[foldable]
 
     def is_read_at_run_time(at: Cursor, node: Node) -> bool:
         readers = (user for view in nodes.views_of(node) for user in view.users)
-        return any(not (nodes.is_metadata_check(user) or foldable(at, user)) for user in readers)
+        return any(not (nodes.is_metadata_check(user) or user in foldable(at)) for user in readers)
 
     @rule(root="*")
     def fold_constant(at: Cursor) -> Proposal | None:
         node = at.node
-        if at.graph.weights is None or not at.graph.is_constant(node) or not nodes.is_tensor(node):
+        if at.graph.weights is None or node not in foldable(at) or not nodes.is_tensor(node):
             return None
         if nodes.aliased_input(node) is not None or at.graph.literal(node) is not node:
             return None  # A view costs nothing, and patterns read a scalar where it stands.
-        if not foldable(at, node) or not is_read_at_run_time(at, node) or nodes.is_returned(node):
+        if not is_read_at_run_time(at, node) or at.graph.is_returned(node):
             return None
         compute, weights = at.graph.computation(node)
         return at.replace(lambda *held: precomputed(compute(*held)[0], "folded"), *weights)

@@ -13,10 +13,9 @@ from fxsurgery.epilogue import EpilogueError
 from fxsurgery.epilogue.fx_products import PRODUCTS, Product, halves, read_product
 from fxsurgery.epilogue.fx_reader import NOT_POINTWISE, Fusion, Seed, Size, read_fx
 from fxsurgery.errors import RuleError
-from fxsurgery.ir.nodes import type_of
 from fxsurgery.ops.epilogue import BACKENDS
 from fxsurgery.ops.preconditions import same_shape
-from fxsurgery.passes._reading import call_if_fit
+from fxsurgery.passes._reading import call_if_fit, dtype_of, same_sizes
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, refuse, rule
 
 
@@ -51,7 +50,7 @@ def fused(
             tensor = tensor.expand(sized(sizes)).reshape(*x.shape[:-1], -1)
         inputs.append(tensor)
     arguments = (x, weight, inputs, epilogue, backend, fast_accum)
-    results = call_if_fit(ops.linear_epilogue, ops.linear_epilogue_unfit, *arguments)
+    results = call_if_fit(ops.linear_epilogue, *arguments)
     return [
         result if same_shape(result.shape, sized(sizes)) else result.reshape(sized(sizes))
         for result, sizes in zip(results, outputs, strict=True)
@@ -64,11 +63,12 @@ def _gated_seeds(at: Cursor, product: Product, siblings: Sequence[Product]) -> I
         yield [Seed(node, product, half, half) for node, half in parts.items()]
 
     def form(each: Product) -> tuple[object, ...]:
-        return type_of(at.value(each.node)), at.value(each.weight).dtype, each.fast_accum
+        return dtype_of(each.node), dtype_of(each.weight), each.fast_accum
 
     for other in siblings:
         can_stack = at.graph.is_constant(other.weight) and at.graph.is_constant(product.weight)
-        if can_stack and at.graph.weights is not None and form(other) == form(product):
+        alike = form(other) == form(product) and same_sizes(other.node, product.node)
+        if can_stack and at.graph.weights is not None and alike:
             yield [Seed(other.node, other, 0), Seed(product.node, product, 1)]
 
 

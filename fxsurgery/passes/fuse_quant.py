@@ -30,7 +30,7 @@ class _Output(NamedTuple):
 
 
 def fused(
-    kernel: tuple[Callable[..., Any], Callable[..., str | None]],
+    op: CustomOp,
     tensors: Sequence[Any],
     scale: Tensor | float | None,
     options: Sequence[Any],
@@ -41,7 +41,7 @@ def fused(
     if isinstance(scale, int | float):
         scale = torch.full((), scale, dtype=torch.float32, device=x.device)
         scale = precomputed(scale, "scale") if may_store else scale
-    values = call_if_fit(*kernel, *tensors, scale, *options)
+    values = call_if_fit(op, *tensors, scale, *options)
     by_role = dict(zip(("codes", "scale", "sum"), values, strict=False))
     found = []
     for role, sizes, dtype in outputs:
@@ -77,7 +77,7 @@ def _quantizers(at: Cursor) -> dict[Node, list[Node]]:
 def _propose(
     at: Cursor,
     x: Node,
-    kernel: tuple[Any, Any],
+    op: CustomOp,
     tensors: Sequence[Any],
     options: Sequence[Any],
     sums: Sequence[Node],
@@ -93,12 +93,12 @@ def _propose(
         _Output(role, _sizes(at.value(node), at.value(x)), at.value(node).dtype)
         for node, role in roles.items()
     ]
-    arguments = (kernel, tensors, first.scale, (*options, str(first.scheme)), outputs)
+    arguments = (op, tensors, first.scale, (*options, str(first.scheme)), outputs)
     may_store = at.graph.weights is not None
     return at.replace(fused, *arguments, may_store, outputs=list(roles), exclusive=True)
 
 
-def _fusion(read: Callable[[Cursor, Node], Any], op: CustomOp, unfit: Any, tensors: int) -> Rule:
+def _fusion(read: Callable[[Cursor, Node], Any], op: CustomOp, tensors: int) -> Rule:
     """``read`` gives the operator's arguments, of which the first ``tensors`` precede the scale."""
 
     @rule(root=QUANTIZERS, name=op.name.partition("::")[2])
@@ -107,15 +107,15 @@ def _fusion(read: Callable[[Cursor, Node], Any], op: CustomOp, unfit: Any, tenso
         if x is None or (found := read(at, x)) is None:
             return None
         *args, sums = found if isinstance(found, AddNorm) else (*found, ())
-        return _propose(at, x, (op, unfit), args[:tensors], args[tensors:], sums)
+        return _propose(at, x, op, args[:tensors], args[tensors:], sums)
 
     return fuse
 
 
 _FUSIONS = (
-    _fusion(read_gate, ops.gated_quantize, ops.gated_quantize_unfit, 2),
-    _fusion(read_add_norm, ops.add_rms_norm_quantize, ops.add_rms_norm_quantize_unfit, 3),
-    _fusion(read_norm, ops.rms_norm_quantize, ops.rms_norm_quantize_unfit, 2),
+    _fusion(read_gate, ops.gated_quantize, 2),
+    _fusion(read_add_norm, ops.add_rms_norm_quantize, 3),
+    _fusion(read_norm, ops.rms_norm_quantize, 2),
 )
 
 

@@ -18,15 +18,15 @@ def add_rms_norm(at: Cursor) -> Proposal | None:
     if norm is None:
         return None
     *args, sums = norm
-    fused = (ops.add_rms_norm, ops.add_rms_norm_unfit)
-    return at.replace(call_if_fit, *fused, *args, outputs=[at.node, *sums], exclusive=True)
+    outputs = [at.node, *sums]
+    return at.replace(call_if_fit, ops.add_rms_norm, *args, outputs=outputs, exclusive=True)
 
 
 @rule(root=_ENDINGS)
 def rms_norm(at: Cursor) -> Proposal | None:
     """RMSNorm alone."""
     norm = read_norm(at, at.node) if at.graph.source(at.node) is at.node else None
-    return norm and at.replace(call_if_fit, ops.rms_norm, ops.rms_norm_unfit, *norm, exclusive=True)
+    return norm and at.replace(call_if_fit, ops.rms_norm, *norm, exclusive=True)
 
 
 @make_pass

@@ -23,7 +23,7 @@ def chunked(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:  # ESM, and much han
 @rule(pattern=[sliced, chunked])
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The rotate-half convention."""
-    return call_if_fit(ops.rope, ops.rope_unfit, x, cos, sin)
+    return call_if_fit(ops.rope, x, cos, sin)
 
 
 @make_pass

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fxsurgery.ir.nodes import shape_of
 from fxsurgery.passes import _masks
 from fxsurgery.passes._products import PRODUCTS, Operand, factors
+from fxsurgery.passes._reading import call_of, dtype_of, is_tensor, number, same_sizes
 from fxsurgery.rewrite import Binding, Cursor, Proposal, Rule, make_pass, refuse, require, rule
 
 # A fill this low stands for minus infinity, except in a row that has nothing else.
@@ -38,18 +38,13 @@ class Scores:
     hidden: list[Hidden] = field(default_factory=list)
 
 
-def _number(at: Cursor, argument: Any) -> float | None:
-    value = at.graph.literal(argument)
-    return float(value) if isinstance(value, int | float) else None
-
-
 def _scaling(at: Cursor, node: Node) -> tuple[Node, float] | None:
     call = at.graph.call(node)
     if call.name not in ("mul", "div") or call.args.get("rounding_mode"):
         return None
-    for tensor, number in (("self", "other"), ("other", "self"))[: 1 + call.commutes]:
-        factor = _number(at, call.args[number])
-        if factor and math.isfinite(factor) and isinstance(call.args[tensor], Node):
+    for tensor, other in (("self", "other"), ("other", "self"))[: 1 + call.commutes]:
+        factor = number(at, call.args[other])
+        if factor and math.isfinite(factor) and is_tensor(call.args[tensor]):
             return call.args[tensor], factor if call.name == "mul" else 1 / factor
     return None
 
@@ -67,31 +62,27 @@ def _read_scores(at: Cursor, node: Node, scale: float = 1.0) -> Scores | None:
         found = _read_scores(at, scaling[0], scale * scaling[1])
     elif name == "add" and args["alpha"] == 1:
         for scores, bias in ((args["self"], args["other"]), (args["other"], args["self"])):
-            tensors = isinstance(scores, Node) and isinstance(bias, Node)
+            tensors = is_tensor(scores) and is_tensor(bias)
             if tensors and found is None and (found := _read_scores(at, scores, scale)):
                 found.biases.append((bias, scale))
     elif name in ("masked_fill", "where") and "self" in args:
-        kept_first = name == "where" and _number(at, args["self"]) is None
+        kept_first = name == "where" and number(at, args["self"]) is None
         scores, fill = (args["self"], args.get("value", args.get("other")))
         scores, fill = (fill, scores) if name == "where" and not kept_first else (scores, fill)
-        number = _number(at, fill)
-        if number is not None and isinstance(scores, Node):
+        if (filled := number(at, fill)) is not None and is_tensor(scores):
             found = _read_scores(at, scores, scale)
             if found is not None:
                 mask = args["condition" if name == "where" else "mask"]
-                found.hidden.append(_plain(at, Hidden(mask, not kept_first, number * scale)))
+                found.hidden.append(_plain(at, Hidden(mask, not kept_first, filled * scale)))
     if found is not None:
         found.chain.append(node)
     return found
 
 
 def _plain(at: Cursor, hidden: Hidden) -> Hidden:
-    call = at.graph.call(at.graph.source(hidden.mask))
-    if (
-        call.name in ("logical_not", "bitwise_not")
-        and at.value(call.args["self"]).dtype == torch.bool
-    ):
-        return _plain(at, Hidden(call.args["self"], not hidden.when, hidden.fill))
+    args = call_of(at, hidden.mask, "logical_not", "bitwise_not")
+    if args and dtype_of(args["self"]) == torch.bool:
+        return _plain(at, Hidden(args["self"], not hidden.when, hidden.fill))
     return hidden
 
 
@@ -112,13 +103,9 @@ def _only_user(at: Cursor, node: Node, besides: int = 0) -> Node:
 
 
 def _unwidened(at: Cursor, node: Node, dtype: torch.dtype) -> Node:
-    call = at.graph.call(at.graph.source(node))
-    if at.value(node).dtype != dtype and call.name == "cast":
-        source = call.args["self"]
-        exact = (
-            torch.promote_types(at.value(source).dtype, at.value(node).dtype)
-            == at.value(node).dtype
-        )
+    if dtype_of(node) != dtype and (args := call_of(at, node, "cast")):
+        source = args["self"]
+        exact = torch.promote_types(dtype_of(source), dtype_of(node)) == dtype_of(node)
         if exact and at.value(source).device == at.value(node).device:
             return source
     return node
@@ -131,7 +118,7 @@ def _simplest(at: Cursor, operand: Operand, dtype: torch.dtype) -> tuple[Operand
         call = at.graph.call(node)
         if call.name == "permute" and order != sorted(order):
             node, order = call.args["self"], [call.args["dims"][axis] for axis in order]
-        elif (scaling := _scaling(at, node)) and at.value(scaling[0]).dtype == at.value(node).dtype:
+        elif (scaling := _scaling(at, node)) and dtype_of(scaling[0]) == dtype_of(node):
             node, scale = scaling[0], scale * scaling[1]
         elif (narrow := _unwidened(at, node, dtype)) is not node:
             node = narrow
@@ -146,9 +133,8 @@ def attention_to_sdpa(at: Cursor) -> Proposal | None:
     scores = _read_scores(at, softmax.args["self"])
     if scores is None:
         return None
-    shape = shape_of(at.value(at.node))
     require(
-        softmax.args["dim"] == len(shape) - 1,
+        softmax.args["dim"] == at.value(at.node).dim() - 1,
         f"the softmax runs over axis {softmax.args['dim']}, not over the keys",
     )
 
@@ -164,26 +150,25 @@ def attention_to_sdpa(at: Cursor) -> Proposal | None:
         between.append(product)
     for node in scores.chain:
         _only_user(at, node, besides=zeroed and node is scores.chain[-1])
-        require(shape_of(at.value(node)) == shape, f"{node.name} is broadcast by a larger mask")
+        require(same_sizes(node, at.node), f"{node.name} is broadcast by a larger mask")
 
     queries, keys, _ = factors(at, scores.chain[0])
     _, values, order = factors(at, product, first=between[-1])
     output, users = product, graph.users(product)
     if len(users) == 1 and graph.call(users[0]).name == "cast":
-        narrow = at.value(users[0]).dtype
-        output = (
-            users[0] if at.value(_simplest(at, values, narrow)[0].node).dtype == narrow else product
-        )
-    dtype = at.value(output).dtype
+        narrow = dtype_of(users[0])
+        if dtype_of(_simplest(at, values, narrow)[0].node) == narrow:
+            output = users[0]
+    dtype = dtype_of(output)
     for node in (*scores.chain, *between):
-        held = at.value(node).dtype
+        held = dtype_of(node)
         require(held in (dtype, torch.float32, torch.float64), f"{node.name} rounds to {held}")
 
     (query, of_query), (key, of_key) = (_simplest(at, o, dtype) for o in (queries, keys.transposed))
     value = Operand(_unwidened(at, values.node, dtype), values.order)
     biases = [(_unwidened(at, bias, dtype), factor) for bias, factor in scores.biases]
     for node in (query.node, key.node, value.node, *(bias for bias, _ in biases)):
-        require(at.value(node).dtype == dtype, f"{node.name} is not {dtype}, as the result is")
+        require(dtype_of(node) == dtype, f"{node.name} is not {dtype}, as the result is")
     masks = _settled_masks(at, biases, scores.hidden, zeroed)
     return at.replace(
         _attention,
@@ -230,7 +215,7 @@ def _is_finite(at: Cursor, bias: Node) -> bool:
     call = at.graph.call(at.graph.source(bias))
     if call.name in ("slice", "expand", "reshape"):
         return _is_finite(at, call.args["self"])
-    numbers = [_number(at, call.args.get(name)) for name in ("self", "other")]
+    numbers = [number(at, call.args.get(name)) for name in ("self", "other")]
     return call.name == "where" and all(n is not None and math.isfinite(n) for n in numbers)
 
 

@@ -16,9 +16,6 @@ from fxsurgery.passes._linears import LINEARS, as_given, linear_unfit, read_line
 from fxsurgery.passes._reading import call_if_fit
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, require, rule
 
-_VIEWS = ("reshape", "permute", "expand", "slice", "select", "getitem", "detach", "narrow")
-_VIEWS_OF_PARTS = ("split", "split_with_sizes", "chunk", "unbind")
-
 
 def _merged_bias(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | None:
     given = next((bias for bias in biases if bias is not None), None)
@@ -54,7 +51,6 @@ def one_scaled_linear(
     per_channel = [s.flatten().expand(width) for s, width in zip(scales, widths, strict=True)]
     merged = call_if_fit(
         ops.scaled_linear,
-        ops.scaled_linear_unfit,
         codes,
         scale,
         precomputed(torch.cat(weights), "merged_weight_codes"),
@@ -64,15 +60,6 @@ def one_scaled_linear(
         fast_accum,
     )
     return _parts(merged, widths, copied)
-
-
-def _is_returned(at: Cursor, node: Node) -> bool:
-    """Such a part is copied out, since a program's outputs must not come to share memory."""
-    return any(
-        user.op == "output"
-        or (at.graph.call(user).name in (*_VIEWS, *_VIEWS_OF_PARTS) and _is_returned(at, user))
-        for user in at.graph.users(node)
-    )
 
 
 def _reading(at: Cursor, node: Node) -> tuple[Any, tuple[Any, ...], str | None] | None:
@@ -101,7 +88,7 @@ def _siblings(at: Cursor) -> dict[Node, dict[Node, Any]]:
     return at.memo[_siblings]
 
 
-@rule(root=[*LINEARS, ops.scaled_linear.overload])
+@rule(root=[*LINEARS, ops.scaled_linear])
 def merge_siblings(at: Cursor) -> Proposal | None:
     """Query, key and value; gate and up."""
     group = _siblings(at).get(at.node, {})
@@ -113,7 +100,8 @@ def merge_siblings(at: Cursor) -> Proposal | None:
     if len(fit) < 2 or at.node is not next(iter(fit)):
         return None
     merged = one_linear if isinstance(shared, Node) else one_scaled_linear
-    copied = [_is_returned(at, node) for node in fit]
+    # A program's outputs must not come to share memory.
+    copied = [at.graph.is_returned(node) for node in fit]
     return at.replace(merged, shared, list(fit.values()), copied, outputs=list(fit))
 
 

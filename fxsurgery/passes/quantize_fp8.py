@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxsurgery import ops
 from fxsurgery.errors import RuleError
-from fxsurgery.passes._linears import LINEARS, as_given, read_linear, require_fit
+from fxsurgery.passes._linears import LINEARS, as_given, linear_unfit, read_linear
 from fxsurgery.passes._reading import call_if_fit
 from fxsurgery.rewrite import (
     Cursor,
@@ -22,6 +22,7 @@ from fxsurgery.rewrite import (
     Rule,
     make_pass,
     precomputed,
+    refuse,
     require,
     rule,
 )
@@ -40,16 +41,15 @@ def fp8_linear(
     amax: float | None,
 ) -> Tensor:
     if amax is None:
-        codes, scale = call_if_fit(ops.quantize, ops.quantize_unfit, x, None, str(_PER_ROW))
+        codes, scale = call_if_fit(ops.quantize, x, None, str(_PER_ROW))
     else:
         unit = max(amax, _FLOOR) / _STATIC.highest
         scale = precomputed(torch.full((), unit, dtype=torch.float32, device=x.device), "x_scale")
-        codes, _ = call_if_fit(ops.quantize, ops.quantize_unfit, x, scale, str(_STATIC))
+        codes, _ = call_if_fit(ops.quantize, x, scale, str(_STATIC))
     channels = weight.t() if transposed else weight
     weight_codes, weight_scale = ops.quantize.reference(channels, None, str(_PER_ROW))
     result = call_if_fit(
         ops.scaled_linear,
-        ops.scaled_linear_unfit,
         codes,
         scale,
         precomputed(weight_codes, "weight_codes"),
@@ -69,7 +69,7 @@ def quantize_fp8(
     ``skip`` names modules to leave alone, as globs. With ``amax``, from ``passes.calibrate``,
     each linear's input gets a static scale.
     """
-    globs = list(skip) if isinstance(skip, list | tuple) else [skip]
+    globs: list[Any] = list(skip) if isinstance(skip, list | tuple) else [skip]
     if not all(isinstance(glob, str) and glob for glob in globs):
         raise RuleError(f"skip={skip!r:.80} must list module paths or globs, such as '*.o_proj'.")
     if amax is not None and not (
@@ -85,11 +85,12 @@ def quantize_fp8(
     def linear_to_fp8(at: Cursor) -> Proposal | None:
         if at.program is not None and at.memo.setdefault(linear_to_fp8, at.node) is at.node:
             for glob in globs:  # A mistyped name would quantise the very layer that was to stay.
-                at.program.check_module(str(glob))
+                at.program.check_module(glob)
         linear = read_linear(at, at.node)
-        if linear is None or any(at.graph.is_within(at.node, str(glob)) for glob in globs):
+        if linear is None or any(at.graph.is_within(at.node, glob) for glob in globs):
             return None
-        require_fit(at, linear)
+        if reason := linear_unfit(at, at.node, linear):
+            refuse(reason)
         require(at.graph.dialect.name != "edge", "ExecuTorch's edge dialect has no FP8")
         largest = None
         if amax is not None:

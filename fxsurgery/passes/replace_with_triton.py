@@ -23,14 +23,14 @@ def attention(at: Cursor) -> Proposal:
     dropout = at.args["dropout_p"]
     require(dropout == 0, f"dropout_p is {dropout}, and the kernel has no dropout")
     names = ("query", "key", "value", "attn_mask", "is_causal", "scale")
-    return at.replace(call_if_fit, ops.attention, ops.attention_unfit, *map(at.args.get, names))
+    return at.replace(call_if_fit, ops.attention, *map(at.args.get, names))
 
 
 @rule(root=aten.rms_norm.default)
 def rms_norm(at: Cursor) -> Proposal | None:
     """PyTorch's own RMSNorm operator."""
     norm = read_norm(at, at.node)
-    return norm and at.replace(call_if_fit, ops.rms_norm, ops.rms_norm_unfit, *norm)
+    return norm and at.replace(call_if_fit, ops.rms_norm, *norm)
 
 
 @rule(root=[aten.layer_norm.default, aten.native_layer_norm.default])
@@ -43,14 +43,14 @@ def layer_norm(at: Cursor) -> Proposal:
         require(not used, "its mean or variance is used, and the kernel does not give them")
         outputs = results(at.node, 0)
     args = map(at.args.get, ("input", "weight", "bias", "eps"))
-    return at.replace(call_if_fit, ops.layer_norm, ops.layer_norm_unfit, *args, outputs=outputs)
+    return at.replace(call_if_fit, ops.layer_norm, *args, outputs=outputs)
 
 
 @rule(root=aten.mul.Tensor)
 def gated(at: Cursor) -> Proposal | None:
     """SwiGLU and GeGLU."""
     gate = read_gate(at, at.node)
-    return gate and at.replace(call_if_fit, ops.gated, ops.gated_unfit, *gate, exclusive=True)
+    return gate and at.replace(call_if_fit, ops.gated, *gate, exclusive=True)
 
 
 @make_pass

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery import ops
-from fxsurgery.ir.nodes import shape_of
+from fxsurgery.ops.preconditions import same_shape
 from fxsurgery.passes import _masks
+from fxsurgery.passes._reading import call_of
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, refuse, rule
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -19,34 +20,37 @@ SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 def _before_repeating(at: Cursor, repeated: Node) -> Node | None:
     """The heads that ``repeated`` holds several times each, side by side."""
-    graph = at.graph
-    call, shape = graph.call(graph.source(repeated)), shape_of(at.value(repeated))
+    shape = at.value(repeated).shape
     if len(shape) < 3:
         return None
-    if call.name == "repeat_interleave":
-        whole = isinstance(call.args["repeats"], int) and call.args["dim"] == len(shape) - 3
-        return call.args["self"] if whole else None
+    if args := call_of(at, repeated, "repeat_interleave"):
+        whole = isinstance(args["repeats"], int) and args["dim"] == len(shape) - 3
+        return args["self"] if whole else None
     # Hugging Face's repeat_kv: x[:, :, None].expand(b, groups, times, s, d).reshape(b, -1, s, d)
-    chain = [graph.source(repeated)]
+    chain = [repeated]
     for name in ("reshape", "expand", "reshape"):
-        if graph.call(chain[-1]).name != name:
+        if not (args := call_of(at, chain[-1], name)):
             return None
-        chain.append(graph.source(graph.call(chain[-1]).args["self"]))
-    expanded, unsqueezed, heads = (shape_of(at.value(node)) for node in chain[1:])
+        chain.append(at.graph.source(args["self"]))
+    expanded, unsqueezed, heads = (at.value(node).shape for node in chain[1:])
     fits = (
         len(heads) == len(shape)
-        and (*heads[:-3], *heads[-2:]) == (*shape[:-3], *shape[-2:])
-        and unsqueezed == (*heads[:-2], 1, *heads[-2:])
-        and (*expanded[:-3], 1, *expanded[-2:]) == unsqueezed
+        and same_shape((*heads[:-3], *heads[-2:]), (*shape[:-3], *shape[-2:]))
+        and same_shape(unsqueezed, (*heads[:-2], 1, *heads[-2:]))
+        and same_shape(unsqueezed, (*expanded[:-3], 1, *expanded[-2:]))
     )
     return chain[-1] if fits else None
+
+
+def _as_many_heads(at: Cursor, a: Node, b: Node) -> bool:
+    return same_shape(at.value(a).shape[-3:-2], at.value(b).shape[-3:-2])
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, mask, **options)
 
 
-@rule(root=[SDPA, ops.attention.overload])
+@rule(root=[SDPA, ops.attention])
 def flags_for_mask_and_heads(at: Cursor) -> Proposal | None:
     options = dict(at.args)
     query, key, value = (options.pop(name) for name in ("query", "key", "value"))
@@ -63,13 +67,7 @@ def flags_for_mask_and_heads(at: Cursor) -> Proposal | None:
             mask, options["is_causal"] = None, options["is_causal"] or means == "causal"
 
     keys, values = _before_repeating(at, key), _before_repeating(at, value)
-    grouped = (
-        keys is not None
-        and values is not None
-        and shape_of(at.value(keys))[-3] == shape_of(at.value(values))[-3]
-        and shape_of(at.value(query))[-3:-2] == shape_of(at.value(key))[-3:-2]
-    )
-    if grouped:
+    if keys and values and _as_many_heads(at, keys, values) and _as_many_heads(at, query, key):
         key, value = keys, values
         options |= {"enable_gqa": True} if is_sdpa else {}
     elif mask is given_mask:

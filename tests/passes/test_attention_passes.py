@@ -174,3 +174,12 @@ def test_a_scale_that_follows_a_dynamic_size_is_not_taken_for_a_constant():
     length = {2: Dim("n")}
     s = fxs.Surgery(model, (Q, K, V), dynamic_shapes=(length,) * 3)
     assert not s.find(fuse_sdpa)
+
+
+def test_a_size_that_is_added_to_the_scores_is_no_bias():
+    def model(q, k, v):
+        return (q @ k.mT + q.shape[0]).softmax(-1) @ v
+
+    batch = {0: Dim("batch")}
+    s = fxs.Surgery(model, tuple(torch.randn(3, 2, 5, 8)), dynamic_shapes=(batch,) * 3)
+    assert not s.find(fuse_sdpa)

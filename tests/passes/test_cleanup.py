@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -74,3 +76,31 @@ def test_arithmetic_on_dynamic_sizes_is_left_alone():
     s = fxs.Surgery(model, (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
     s.apply(cleanup)
     assert calls(s) == ["sym_size", "mul", "reshape", "sin"]
+
+
+def test_folding_assumes_nothing_about_dynamic_sizes():
+    def model(x):
+        return x * torch.arange(6).float().sqrt()
+
+    s = fxs.Surgery(model, (X,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    s.apply(cleanup(fold_limit=100))
+    x = torch.randn(50, 6)
+    assert calls(s) == ["mul"] and torch.equal(s.module()(x), model(x))
+
+
+@pytest.mark.parametrize("shapes", [[(4, 6)], [(6, 4), (4, 6)]], ids=["no-ops", "twins"])
+def test_the_work_on_a_chain_of_views_follows_its_length(shapes, monkeypatch):
+    def questions(length):
+        def viewed(x):
+            for shape in shapes * length:
+                x = x.view(shape)
+            return x
+
+        s = fxs.Surgery(lambda x: viewed(x).sin() + viewed(x).cos() * viewed(torch.ones(4, 6)), X)
+        with monkeypatch.context() as patch:
+            patch.setattr(nodes, "aliased_input", asked := Mock(wraps=nodes.aliased_input))
+            s.apply(cleanup)
+        assert count(s, "view") == (4 * length if len(shapes) > 1 else 0)
+        return asked.call_count
+
+    assert questions(40) < 2.1 * questions(20)
