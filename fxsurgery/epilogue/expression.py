@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from fxsurgery.errors import SurgeryError
+from fxsurgery.ir.public import public
 
 Kind = Literal["scalar", "row", "column", "tile"]
 Operand = str | float  # the name of a value, or a constant
@@ -83,6 +84,7 @@ class Output:
     buffer: str = field(compare=False)
 
 
+@public("gated kinds")
 @dataclass(frozen=True)
 class Epilogue:
     """Made by a ``Builder`` or by ``parse``, so it is well typed and in canonical order.
@@ -111,6 +113,7 @@ class Epilogue:
         return "; ".join(("v1", *steps, f"return {outputs}"))
 
 
+@public("name source reads outputs results")
 @dataclass(frozen=True)
 class Generated:
     """What a printer returns: ``source`` is a module that defines the function ``name``.

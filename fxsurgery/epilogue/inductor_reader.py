@@ -12,6 +12,7 @@ import torch
 from fxsurgery.epilogue.builder import Builder, Term
 from fxsurgery.epilogue.expression import DTYPES, Epilogue, EpilogueError, Kind
 from fxsurgery.epilogue.idioms import shortened
+from fxsurgery.ir import shims
 
 _SAME = "neg abs exp log sqrt rsqrt sin cos erf tanh sigmoid relu add sub mul eq ne lt le gt ge"
 _ARITHMETIC = {name: name for name in _SAME.split()}
@@ -24,16 +25,14 @@ _LOGIC = {
 
 
 def read_inductor(
-    accumulator: str, buffers: Sequence[Any], removed: Collection[str] = (), graph: Any = None
+    accumulator: str, buffers: Sequence[Any], removed: Collection[str] = (), *, graph: Any = None
 ) -> Epilogue:
     """The epilogue that the ``ComputedBuffer``s compute, in order, from the buffer ``accumulator``.
 
     Every buffer that is not ``removed`` is an output, the accumulator first. ``graph`` is their
     ``GraphLowering``, which defaults to the one being compiled.
     """
-    from torch._inductor import ir
-    from torch._inductor.virtualized import V
-
+    ir, V, _ = shims.inductor_loops()
     graph = V.graph if graph is None else graph
     if not hasattr(graph, "get_buffer"):
         raise EpilogueError("Inductor is compiling no graph. Give the buffers' graph as graph=.")
@@ -64,8 +63,7 @@ class _Body:
         self._store(accumulator, self.builder.accumulators[0])
 
     def run(self, buffer: Any) -> None:
-        from torch._inductor.utils import sympy_index_symbol
-
+        *_, sympy_index_symbol = shims.inductor_loops()
         self._name, self._sizes = buffer.get_name(), list(buffer.get_size())
         if sympy.expand(math.prod(self._sizes) - math.prod(self._product)) != 0:
             raise EpilogueError(f"{self._name} has not one element for each of the accumulator's.")

@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxsurgery as fxs
 from fxsurgery import passes
-from fxsurgery.epilogue import EpilogueError, evaluate, generate, parse, read_inductor
+from fxsurgery.epilogue import EpilogueError, generate, parse, read_inductor
+from fxsurgery.epilogue.reference import evaluate
 from tests.passes.support import normal, only
 
 NAMES = ("a_1", "b_1", "row_1", "column_1", "tile_1", "scalar_1")
@@ -39,7 +40,7 @@ def lowered(tail, dtype=torch.float32):
 
 def read(tail, removed=("buf0",)):
     *_, graph, buffers = lowered(tail)
-    return read_inductor("buf0", buffers, removed, graph)
+    return read_inductor("buf0", buffers, removed, graph=graph)
 
 
 def gelu_new(y):
@@ -65,7 +66,7 @@ SAME_VALUES = {
 def test_it_agrees_with_the_fx_reader_and_with_eager(name):
     model, inputs, graph, buffers = lowered((SAME_TEXT | SAME_VALUES)[name])
     removed = {buffer.get_name() for buffer in graph.buffers} - set(graph.get_output_names())
-    epilogue = read_inductor("buf0", buffers, removed, graph)
+    epilogue = read_inductor("buf0", buffers, removed, graph=graph)
     given = [inputs[NAMES.index(each.buffer)] for each in epilogue.inputs]
     results = evaluate(epilogue, [inputs[0] @ inputs[1]], given)
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from fxsurgery import ops
-from fxsurgery.epilogue import evaluate, parse
+from fxsurgery.epilogue import parse
 from fxsurgery.epilogue.expression import OPERATIONS
+from fxsurgery.epilogue.reference import evaluate
 from tests.epilogue.support import GELU_RESIDUAL, SWIGLU, operands, random_epilogue
 from tests.kernels.support import DEVICE, HALF, INTERPRETED, gpu_only, run, runs_kernels
 
@@ -61,7 +62,7 @@ def path(request, monkeypatch):
 
 def check(x, weight, inputs, text, backend="triton", fast_accum=True):
     """Each output is the float64 value but for one rounding, and float32's error before it."""
-    reason = ops.linear_epilogue_unfit(x, weight, inputs, text, backend)
+    reason = ops.linear_epilogue.unfit(x, weight, inputs, text, backend)
     if reason and backend == "cutedsl" and ("install" in reason or "Hopper" in reason):
         pytest.skip(reason)
     results = run(ops.linear_epilogue, x, weight, inputs, text, backend, fast_accum)

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from fxsurgery import ops
-from fxsurgery.epilogue import EpilogueError, evaluate, generate, parse
+from fxsurgery.epilogue import EpilogueError, generate, parse
 from fxsurgery.epilogue.expression import DTYPES
+from fxsurgery.epilogue.reference import evaluate
 from tests.epilogue.support import GELU_RESIDUAL, SWIGLU, operands, random_epilogue
 
 TEXT = GELU_RESIDUAL.format("bf16")
@@ -114,7 +115,7 @@ def test_the_operator_passes_pytorchs_checks():
 
 def test_unfit_operands_are_named():
     x, weight, (bias, tile) = operands(parse(TEXT), (2, 3), 8, 16, torch.bfloat16, "cpu")
-    assert ops.linear_epilogue_unfit(x, weight, [bias, tile], TEXT) is None
+    assert ops.linear_epilogue.unfit(x, weight, [bias, tile], TEXT) is None
     for reason, arguments in {
         "not both": (x.half(), weight, [bias, tile], TEXT),
         "not [N, K]": (x, weight.t(), [bias, tile], TEXT),
@@ -126,4 +127,4 @@ def test_unfit_operands_are_named():
         "backend is 'cublas'": (x, weight, [bias, tile], TEXT, "cublas"),
         "starts with 'v1;'": (x, weight, [], "relu(acc)"),
     }.items():
-        assert reason in ops.linear_epilogue_unfit(*arguments)
+        assert reason in ops.linear_epilogue.unfit(*arguments)
