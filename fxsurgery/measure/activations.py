@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery.ir import graphs, nodes
@@ -48,9 +48,7 @@ class Activations:
         indices = _behind(source for _, source in _restricted(program.graph.nodes))
         self._unbounded = set(program.user_inputs).difference(filter(_is_integer, indices))
         for node in program.names:
-            read: list[Node] = []
-            fx.map_arg((node.args, node.kwargs), read.append)
-            read = [source for source in read if source in self._varying]
+            read = [n for n in nodes.operands(node.args, node.kwargs) if n in self._varying]
             if node.op == "placeholder":
                 is_weight = node.graph is program.graph and node.name in program.constants
                 if nodes.is_tensor(node) and not is_weight:

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxsurgery.errors import first_line
-from fxsurgery.ir import nodes
+from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.interpreter import retargeted
-from fxsurgery.ir.shims import OpOverload
+from fxsurgery.ir.shims import OpOverload, TorchDispatchMode
 from fxsurgery.measure.running import Runner
 from fxsurgery.ops.custom_op import custom_op_for
 
@@ -79,7 +78,7 @@ class Float64(Runner):
             wrapper: Any = node.target
             call = wrapper.py_kernels[torch.DispatchKey.CompositeExplicitAutograd]
         elif name in _RESTATED:
-            names = [argument.name for argument in op._schema.arguments]
+            names = [argument.name for argument in shims.schema(op).arguments]
             named = {**nodes.arguments(node), **dict(zip(names, args, strict=False)), **kwargs}
             dtype = nodes.value_of(node.all_input_nodes[0]).dtype
             call, args, kwargs = _RESTATED[name], (op, dtype, named), {}
@@ -96,8 +95,7 @@ class Float64(Runner):
 
 
 def _dtypes_read_by(node: Node) -> list[torch.dtype]:
-    read: list[Node] = []
-    torch.fx.map_arg((node.args, node.kwargs), read.append)
+    read = nodes.operands(node.args, node.kwargs)
     return [nodes.value_of(source).dtype for source in read if nodes.is_tensor(source)]
 
 
@@ -132,7 +130,7 @@ class _Widening(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags:
             return widened(result)
         # Made from integers or from nothing, in the default dtype.
-        if any(a.name == "dtype" and a.kwarg_only for a in op._schema.arguments):
+        if any(a.name == "dtype" and a.kwarg_only for a in shims.schema(op).arguments):
             return op(*args, **{**kwargs, "dtype": WIDER[result.dtype]})
         args = map_aggregate(args, _integers_widened)
         return widened(op(*args, **kwargs))

@@ -94,18 +94,13 @@ class Trial:
         self._lossy = sides.site.accuracy == "lossy"
 
     def judge(self) -> Finding:
-        finding, sides = self._finding, self._sides
+        finding = self._finding
         try:
-            self._truths = [Truth(value) for value in self._run(self._wide, sides.old)]
+            self._truths = [Truth(value) for value in self._run(self._wide, self._sides.old)]
+            finding.fault = self._first_fault()
         except NodeError as error:
             finding.notes.append(f"the old side cannot run: {error}")
             return finding
-        try:
-            # Both are asked, so that a wrong function has its error figures too.
-            computation = self._computed_well()
-            finding.fault = self._same_function() or computation
-        except NodeError as error:
-            finding.fault = Fault("computation", f"the new side fails: {error}")
         finding.evidence = any(truth.count for truth in self._truths)
         finding.sizes = tuple(truth.rms for truth in self._truths)
         finding.notes += [
@@ -117,6 +112,17 @@ class Trial:
             for name in sorted(self._wide.opaque)
         ]
         return finding
+
+    def _first_fault(self) -> Fault | None:
+        try:
+            # Both are asked, so that a wrong function has its error figures too.
+            computation = self._computed_well()
+            return self._same_function() or computation
+        except NodeError as error:
+            if error.node in self._sides.old.nodes:
+                raise
+            self._run(Runner(self._device), self._sides.old)  # It may refuse these values too.
+            return Fault("computation", f"the new side fails: {error}")
 
     # ----------------------------------------------------------------------------- running
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxsurgery.ir import nodes
+from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, pytree
 from fxsurgery.measure.running import Runner
@@ -63,7 +63,7 @@ class _Stopwatch(Runner):
         if not isinstance(nodes.operator_of(node), OpOverload):
             return super().compute(node, args, kwargs)
         if self.device.type == "cuda" and self._calls % _NODES_PER_HEAD_START == 0:
-            torch.cuda._sleep(_HEAD_START_CYCLES)  # Or the events would time the wait for Python.
+            shims.stall_gpu(_HEAD_START_CYCLES)  # Or the events would time the wait for Python.
         self._calls += 1
         start = self._now()
         result = super().compute(node, args, kwargs)

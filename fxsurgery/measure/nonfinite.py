@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxsurgery.errors import SurgeryError
 from fxsurgery.ir import nodes
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
@@ -39,6 +40,8 @@ def first_nonfinite(
     program: Program, *, device: Device = None, inputs: Any = None
 ) -> NonFinite | None:
     """The first node that yields NaN, or an infinity that is not written out as in a mask."""
+    if not isinstance(program, Program):
+        raise SurgeryError(f"Pass a program, such as s.program, not a {type(program).__name__}.")
     chosen = running.choose_device(program, device)
     with running.measuring_on(chosen):
         for call in running.input_sets(program, inputs):

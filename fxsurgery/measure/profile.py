@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxsurgery.ir import nodes
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.public import public
 from fxsurgery.ir.table import Table
 from fxsurgery.measure import charts, display, node_times, running, timing
 from fxsurgery.measure.charts import Chart
@@ -65,6 +66,7 @@ def _summed(times: Iterable[tuple[str, float]]) -> dict[str, float]:
     return dict(totals.most_common())
 
 
+@public("device programs slower speedup summary plot")
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile:
     """``programs[0]`` is the original, and ``programs[i + 1]`` the program after step ``i``."""

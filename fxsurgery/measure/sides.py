@@ -34,8 +34,7 @@ class Side:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        nested = graphs.nested_graphs(self.graph_module)
-        return [node for _, each in nested for node in each.graph.nodes]
+        return list(graphs.all_nodes(self.graph_module))
 
     @cached_property
     def random(self) -> list[Node]:

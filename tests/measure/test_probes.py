@@ -133,3 +133,13 @@ def test_a_removed_clamp_is_caught_however_wide(old, new, dtype, probe, tmp_path
 def test_a_clamp_that_is_kept_or_only_stops_overflow_passes(old, new):
     verdict = verdict_on(old, new, *torch.randn(2, 3, 4).half())
     assert verdict.ok and any(tried.startswith("values up to") for tried in verdict.tried), verdict
+
+
+def test_values_that_neither_side_takes_are_no_fault():
+    def old(x):
+        return torch.linalg.cholesky(x @ x.T + torch.eye(8) / 1000)
+
+    s = fxs.Surgery(old, torch.randn(8, 2))
+    s.replace([node for node in s.program.graph.nodes if node.op == "call_function"], old)
+    (verdict,) = s.verify().verdicts
+    assert verdict.ok and "the old side cannot run" in verdict.notes[0], verdict

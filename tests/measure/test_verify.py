@@ -309,6 +309,8 @@ def test_an_overflow_is_found_and_a_mask_is_not():
     found = first_nonfinite(s.program)
     assert (found.node.name, found.kind) == ("exp", "infinity")
     assert first_nonfinite(s.program, inputs=row() / 100) is None
+    with pytest.raises(fxs.SurgeryError, match=r"such as s\.program"):
+        first_nonfinite(s)
 
 
 def test_nan_must_stay_where_it_was():
