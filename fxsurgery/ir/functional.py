@@ -48,10 +48,7 @@ def _out_of_place(node: Node) -> OpOverload | None:
     name = nodes.operator_name(op)
     packet = getattr(aten, _OUT_OF_PLACE.get(name, name.removesuffix("_")), None)
     twin = getattr(packet, shims.overload_name(op), None)
-    # A norm that updates its running statistics does not say so, and would be its own twin.
-    if twin is None or twin is op or shims.schema(twin).is_mutable:
-        return None
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if twin is None or nodes.may_write(twin) or torch.Tag.nondeterministic_seeded in op.tags:
         return None
     if [a.name for a in shims.schema(twin).arguments] != [
         a.name for a in shims.schema(op).arguments

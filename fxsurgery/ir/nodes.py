@@ -24,6 +24,8 @@ _UNDECLARED_ALIASES = frozenset(
     | {"_unsafe_view", "einsum", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors"}
     | {"unsafe_split", "unsafe_chunk", "meshgrid", "sum_to_size"}
 )
+# While they learn, these update their running statistics, and their schemas do not say so.
+_UNDECLARED_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm")
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
@@ -37,12 +39,13 @@ class SourceLine(NamedTuple):
 
 
 def is_edge_op(target: Any) -> bool:
-    return isinstance(shims.wrapped_operator(target), OpOverload)
+    return unwrap(target) is not target
 
 
 def unwrap(target: Any) -> Any:
     """The ATen (or custom) operator behind an edge operator."""
-    return shims.wrapped_operator(target) if is_edge_op(target) else target
+    inner = shims.wrapped_operator(target)
+    return inner if isinstance(inner, OpOverload) else target
 
 
 def as_operator(given: Any) -> Any:
@@ -189,16 +192,24 @@ def is_metadata_check(node: Node) -> bool:
     return op_name(node) == "_assert_tensor_metadata"
 
 
+@functools.cache
+def may_write(op: Any) -> bool:
+    """Whether some calls of the operator change one of their inputs in place."""
+    if not isinstance(op, OpOverload):
+        return False
+    return shims.schema(op).is_mutable or operator_name(op) in _UNDECLARED_WRITERS
+
+
 def writes(node: Node) -> bool:
     """Whether the node changes one of its inputs in place."""
     op = unwrap(node.target)
-    if node.op != "call_function" or not isinstance(op, OpOverload):
+    if not isinstance(op, OpOverload) or not may_write(op):
         return False
-    if operator_name(op) in ("batch_norm", "native_batch_norm", "instance_norm"):
+    if operator_name(op) in _UNDECLARED_WRITERS:
         named = arguments(node)
         learning = named.get("training") or named.get("use_input_stats")
         return bool(learning) and named["running_mean"] is not None
-    return shims.schema(op).is_mutable
+    return True
 
 
 def is_random(node: Node) -> bool:

@@ -167,7 +167,10 @@ class GraphReader:
     @cached_property
     def writes(self) -> list[Node]:
         """Nodes that work in place. A program has none; a compiler's graph may."""
-        return [node for node in self.graph.nodes if nodes.writes(node)]
+        families = {family(op) for op in self.operators if nodes.may_write(op)}
+        return sorted(
+            node for name in families for node in self.calls_of(name) if nodes.writes(node)
+        )
 
     @cached_property
     def fake_mode(self) -> shims.FakeTensorMode:
