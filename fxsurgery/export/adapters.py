@@ -225,7 +225,7 @@ def compile_backend(
     """A backend for ``torch.compile`` that applies the rules and ``then`` compiles or just runs.
 
     Rules see the operators that ``Surgery`` shows, such as ``linear`` and SDPA. A graph with
-    mutating custom ops, autocast or control flow is functionalised and lowered first.
+    mutating custom ops, autocast, control flow or a stopped gradient is lowered first.
     """
     if then not in ("inductor", "eager"):
         raise SurgeryError(f"then={then!r} is unknown. Choose 'inductor' or 'eager'.")

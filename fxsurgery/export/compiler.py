@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx import GraphModule
 
@@ -13,6 +14,8 @@ from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.dialect import Dialect
 
 GraphPass = Callable[[fx.Graph], None]
+
+_GRAD_SWITCH = "_set_grad_enabled"
 
 
 def inductor_dialect() -> Dialect:
@@ -33,12 +36,33 @@ def traced_to_aten(graph_module: GraphModule, inputs: Sequence[Any]) -> GraphMod
         for node in graph_module.graph.nodes
     ):
         return None
+    if _switches_gradients(graph_module.graph):
+        return None
     traced = shims.retrace_dynamo_graph(graph_module, inputs)
+    for idle in [node for node in traced.graph.nodes if nodes.op_name(node) == _GRAD_SWITCH]:
+        traced.graph.erase_node(idle)
     traced.graph.set_codegen(fx.CodeGen())
     traced.recompile()
     # Patterns meet a mutating custom op only in its functionalised form.
     written = filter(nodes.writes, traced.graph.nodes)
     return None if any(nodes.operator_of(n).namespace != "aten" for n in written) else traced
+
+
+def _switches_gradients(graph: fx.Graph) -> bool:
+    """Whether ``no_grad`` or its like has an effect, which a match across its edge would move."""
+    usual = now = torch.is_grad_enabled()
+    for node in graph.nodes:
+        if nodes.op_name(node) == _GRAD_SWITCH:
+            now = bool(node.args[0])
+        elif "inference_mode" in nodes.op_name(node):
+            return True
+        elif now != usual:
+            read = shims.pytree.tree_leaves(
+                [n.meta.get("example_value") for n in node.all_input_nodes]
+            )
+            if any(getattr(value, "requires_grad", False) for value in read):
+                return True
+    return now != usual
 
 
 def with_inductor(

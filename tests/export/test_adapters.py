@@ -263,3 +263,27 @@ def test_backend_keeps_writes_to_inputs_and_autocast():
     assert_same(torch.compile(writing, backend=backend)(a, written), swiglu(a, b + 1) + 1)
     assert_same(written, b + 1)
     assert_same(torch.compile(casting, backend=backend)(a, b), (swiglu(a, b), casting(a, b)[1]))
+
+
+def test_backend_keeps_the_edge_of_no_grad(tmp_path):
+    def stopping(a, b):
+        with torch.no_grad():
+            gate = F.silu(a)
+        return gate * b + a
+
+    def with_a_table(a, b):
+        with torch.no_grad():
+            table = torch.arange(4.0).cos()
+        return swiglu(a, b) + table
+
+    spelled_out = fxs.rule(pattern=swiglu)(lambda a, b: a * a.sigmoid() * b)
+    args = [torch.randn(3, 4, requires_grad=True) for _ in range(2)]
+    for model in (stopping, with_a_table):
+        backend = adapters.compile_backend(
+            spelled_out, then="eager", dump=tmp_path / model.__name__
+        )
+        compiled = torch.compile(model, backend=backend)
+        assert_same(*(torch.autograd.grad(f(*args).sum(), args) for f in (compiled, model)))
+    # A block that stops no gradient does not send the rules to the lowered graph.
+    (seen,) = (tmp_path / "with_a_table").glob("*.before.py")
+    assert backend.matches == 1 and "aten.silu" in seen.read_text()
