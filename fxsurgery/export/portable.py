@@ -14,7 +14,7 @@ from fxsurgery.export.preparing import (
     require_plain_weights,
     with_plain_outputs,
 )
-from fxsurgery.ir import nodes
+from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, pytree
 from fxsurgery.ops.custom_op import CustomOp, custom_op_for
@@ -68,7 +68,7 @@ def foreign_operators(program: Program) -> list[str]:
     used = {nodes.operator_of(node) for node in program.names}
     return sorted(
         {
-            op._schema.name
+            shims.qualified_name(op)
             for op in used
             if isinstance(op, OpOverload)
             and op.namespace not in ("aten", "prims")
@@ -99,7 +99,7 @@ def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
 
 
 def call_by_schema(op: CustomOp, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
-    given = [argument for argument in op.overload._schema.arguments if argument.name in named]
+    given = [argument for argument in shims.schema(op.overload).arguments if argument.name in named]
     return function(
         *(named[argument.name] for argument in given if not argument.kwarg_only),
         **{argument.name: named[argument.name] for argument in given if argument.kwarg_only},
@@ -112,7 +112,7 @@ def call_on_copies(
     """What ``auto_functionalized`` gives for an op that writes, with ``function`` in its place."""
     named = dict(wrapped)
     copies = [base.clone() for base in named.get("_all_bases", ())]
-    for argument in op.overload._schema.arguments:
+    for argument in shims.schema(op.overload).arguments:
         name = argument.name
         if argument.alias_info is None or not argument.alias_info.is_write:
             continue

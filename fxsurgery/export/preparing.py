@@ -91,8 +91,7 @@ def isolated(program: Program) -> ExportedProgram:
     exported = program.exported()
     if program.range_constraints:
         mode = shims.scratch_mode(shims.fake_mode_of(program.graph))
-        for _, nested in graphs.nested_graphs(exported.graph_module):
-            for node in nested.graph.nodes:
-                if "val" in node.meta:
-                    node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
+        for node in graphs.all_nodes(exported.graph_module):
+            if "val" in node.meta:
+                node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
     return exported

@@ -133,13 +133,13 @@ def _require_known_layouts(program: Program) -> None:
 
 def _require_out_variants(graph_module: torch.fx.GraphModule) -> None:
     missing = set()
-    for _, nested in graphs.nested_graphs(graph_module):
-        for node in nested.graph.nodes:
-            if nodes.is_edge_op(node.target):
-                try:
-                    node.target.to_out_variant()
-                except RuntimeError:
-                    missing.add(nodes.operator_of(node)._schema.name)
+    for node in graphs.all_nodes(graph_module):
+        target: Any = node.target
+        if nodes.is_edge_op(target):
+            try:
+                target.to_out_variant()
+            except RuntimeError:
+                missing.add(shims.qualified_name(nodes.operator_of(node)))
     if missing:
         raise ExportError(
             f"ExecuTorch needs an out variant of each operator, and there is none of "

@@ -88,9 +88,7 @@ class Flow:
         for reference in inputs:
             if (nested := _nested(reference)) is not None and nested.graph not in self.callers:
                 # Every higher-order operator passes its last operands on to its graphs.
-                given: list[Node] = []
-                fx.map_arg(node.args, given.append)
-                given = [each for each in given if _nested(each) is None]
+                given = [each for each in nodes.operands(node.args, {}) if _nested(each) is None]
                 taken = graphs.placeholders(nested.graph)
                 operands = dict(zip(reversed(taken), reversed(given), strict=False))
                 self.callers[nested.graph] = node

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx
 from torch.fx import Node
 
 from fxsurgery.ir import nodes
@@ -96,8 +95,7 @@ def _link(program: Program, node: Node) -> dict[str, str]:
 
 
 def _argument(program: Program, name: str, argument: Any, editable: bool) -> dict[str, Any]:
-    read: list[Node] = []
-    fx.map_arg(argument, read.append)
+    read = nodes.operands(argument, {})
     plain = isinstance(argument, int | float | str | list | tuple | None)
     only_nodes = isinstance(argument, Node) or (
         isinstance(argument, list | tuple) and 0 < len(read) == len(argument)

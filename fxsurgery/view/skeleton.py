@@ -29,8 +29,7 @@ def skeleton(flow: Flow, chosen: Iterable[Node]) -> str:
     for node in inputs:
         stem = flow.weights[node].rpartition(".")[2] if node in flow.weights else "x"
         stem = stem if is_name(stem) else "weight"
-        spellings = (f"{stem}{number or ''}" for number in range(len(names) + 1))
-        names[node] = next(name for name in spellings if name not in names.values())
+        names[node] = graphs.unused_name(stem, names.values())
     results = [
         node.name
         for node in region

@@ -1,6 +1,7 @@
 """Programs that several formats are tested on."""
 
 import functools
+import itertools
 
 import torch
 
@@ -71,3 +72,19 @@ def rewritten(family):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class Shifting(torch.nn.Module):
+    """Each buffer takes the old value of another, so the order of the writes matters."""
+
+    def __init__(self, order):
+        super().__init__()
+        self.order = order
+        for index, name in enumerate("abc"):
+            self.register_buffer(name, torch.full((4,), float(index)))
+
+    def forward(self, x):
+        y = x + 2 * self.a + 3 * self.b + 5 * self.c
+        for target, source in itertools.pairwise([*map(self.get_buffer, self.order), x]):
+            target.copy_(source)
+        return y

@@ -36,6 +36,14 @@ def test_buffers_start_with_their_values_and_keep_what_is_written(tmp_path):
         assert_same(forward.execute(list(inputs)), module(*inputs))
 
 
+@pytest.mark.parametrize("order", ["abc", "cba"])
+def test_a_buffer_can_take_the_old_value_of_another(order, tmp_path):
+    module = support.Shifting(order).eval()
+    forward = method(fxs.Surgery(module, (torch.ones(4),)).save(tmp_path / "m.pte"))
+    for x in torch.randn(3, 4):
+        assert_same(forward.execute([x.clone()])[0], module(x))
+
+
 def test_dynamic_sizes_stay_dynamic_in_the_file_and_in_the_history(tmp_path):
     case, s = CASES["sdpa_dynamic_causal"], case_surgery("sdpa_dynamic_causal")
     s.apply(passes.replace_with_triton)

@@ -69,6 +69,14 @@ def test_ties_layouts_and_shared_memory_survive(tmp_path):
     assert_same(model(x), module(x))
 
 
+@pytest.mark.parametrize("order", ["abc", "cba"])
+def test_a_buffer_can_take_the_old_value_of_another(order, tmp_path):
+    module = support.Shifting(order).eval()
+    model = written(fxs.Surgery(module, (torch.ones(4),)), tmp_path)
+    for x in torch.randn(3, 4):
+        assert_same(model(x), module(x))
+
+
 def test_names_stay_text(tmp_path):
     text = "'''\"\"\"\r\nraise SystemExit  # {0} \\"
 
