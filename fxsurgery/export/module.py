@@ -30,7 +30,7 @@ class ProgramModule(nn.Module):
         self._program = program
         self._calling = program.calling
         self._accepted: set[Any] = set()
-        self._lifted, self._device = runnable(program.graph_module), program.device
+        self._lifted, self._lifted_on = runnable(program.graph_module), program.device
 
         weights = program.private_weights()
         names = [node.name for node in graphs.placeholders(program.graph)]
@@ -88,15 +88,15 @@ class ProgramModule(nn.Module):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         for dtype in {tensor.dtype for tensor in (*self.parameters(), *self.buffers())}:
-            if fn(torch.empty(0, dtype=dtype, device=self._device)).dtype != dtype:
+            if fn(torch.empty(0, dtype=dtype, device=self._lifted_on)).dtype != dtype:
                 raise SurgeryError(
                     "A captured graph has its dtypes built in, so its module cannot be cast. "
                     "Cast the model, then capture it."
                 )
-        device = fn(torch.empty(0, device=self._device)).device
+        device = fn(torch.empty(0, device=self._lifted_on)).device
         super()._apply(fn, recurse)
         held = next(iter([*self.parameters(), *self.buffers()]), None)
         device = device if held is None else held.device
-        if device != self._device:
-            self._lifted, self._device = runnable(self._program.graph_module, device), device
+        if device != self._lifted_on:
+            self._lifted, self._lifted_on = runnable(self._program.graph_module, device), device
         return self

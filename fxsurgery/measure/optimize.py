@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fxsurgery import passes
 from fxsurgery.errors import SurgeryError
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.public import public
 from fxsurgery.ir.table import Table, Tabular
 from fxsurgery.measure import replay, running, timing
 from fxsurgery.measure.timing import Timing
@@ -44,6 +45,7 @@ def _candidates(lossy: bool) -> Iterator[Candidate]:
     yield Candidate((passes.cleanup,))
 
 
+@public("name kept reason before after")
 @dataclass(frozen=True)
 class Decision:
     """What became of some steps, and the time of a call without and with them."""
@@ -59,6 +61,7 @@ class Decision:
         return " + ".join(repr(step.action) for step in self.steps)
 
 
+@public("summary speedup steps decisions")
 @dataclass(frozen=True, repr=False)
 class Optimization(Tabular):
     """The decisions of ``optimize``, in order. Passes that matched nothing are left out."""

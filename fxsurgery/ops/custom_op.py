@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch.utils import _pytree as pytree
+
+from fxsurgery.ir.public import public
+from fxsurgery.ir.shims import pytree, qualified_name
 
 Implementation = Literal["kernel", "reference"]
 Ran = dict[str, set[Implementation]]
@@ -21,6 +23,7 @@ _LIBRARIES: dict[str, torch.library.Library] = {}
 _RAN: ContextVar[Ran | None] = ContextVar("implementations_run", default=None)
 
 
+@public("name overload reference unfit")
 @dataclass(frozen=True)
 class CustomOp:
     """An operator whose kernel runs on CUDA and whose reference runs everywhere else.
@@ -88,9 +91,8 @@ def define_op(
 
 
 def custom_op_for(target: Any) -> CustomOp | None:
-    """The definition behind a node's target (ATen or edge form), if it is one of ours."""
-    schema = getattr(target, "_schema", None)
-    return None if schema is None else _DEFINED.get(schema.name)
+    """The definition behind an operator, if it is one of ours."""
+    return _DEFINED.get(qualified_name(target))
 
 
 @contextmanager

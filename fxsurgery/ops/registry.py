@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fxsurgery.errors import RuleError
-from fxsurgery.ir.shims import OpOverload, OpOverloadPacket
+from fxsurgery.ir.public import public
+from fxsurgery.ir.shims import OpOverload, OpOverloadPacket, pytree, schema, wrapped_operator
 from fxsurgery.ops.custom_op import CustomOp, define_op
 from fxsurgery.rewrite import Cursor, Proposal, Rule, require, rule
 
@@ -24,6 +24,7 @@ _ACTIVE: dict[str, TritonKernel] = {}
 _OPS: dict[str, tuple[Any, CustomOp]] = {}
 
 
+@public("name remove")
 @dataclass(frozen=True, eq=False, repr=False)
 class TritonKernel:
     """An entry of the registry. Calling it calls the decorated function."""
@@ -73,7 +74,7 @@ def triton_kernel(
             if not argument.has_default_value():
                 raise RuleError(
                     f"{chosen} has no parameter for {argument.name!r}. "
-                    f"Give it those of {overload._schema}."
+                    f"Give it those of {schema(overload)}."
                 )
         custom = _custom_op(chosen, overload, launcher)
         entry = TritonKernel(
@@ -87,8 +88,8 @@ def triton_kernel(
 
 
 def _overload_of(op: Any) -> Any:
-    if isinstance(getattr(op, "_op", None), OpOverload | OpOverloadPacket):
-        op = op._op  # An edge operator wraps ATen's, and rules see through that.
+    if isinstance(wrapped := wrapped_operator(op), OpOverload | OpOverloadPacket):
+        op = wrapped  # An edge operator wraps ATen's, and rules see through that.
     if isinstance(op, OpOverloadPacket):
         choices = [getattr(op, name) for name in op.overloads()]
         choices = [each for each in choices if _returns_tensors(each) and not _aliases(each)]
@@ -102,7 +103,7 @@ def _overload_of(op: Any) -> Any:
             f"{op!r:.60} is no operator. Write @fxs.triton_kernel(torch.ops.aten.silu), say."
         )
     # Attention is random only with dropout, and such a site is refused.
-    random = torch.Tag.nondeterministic_seeded in op.tags and "dropout_p" not in str(op._schema)
+    random = torch.Tag.nondeterministic_seeded in op.tags and "dropout_p" not in str(schema(op))
     if random or _aliases(op) or not _returns_tensors(op):
         raise RuleError(
             f"A kernel can stand for an operator that returns new tensors, but {op} writes in "
@@ -112,12 +113,12 @@ def _overload_of(op: Any) -> Any:
 
 
 def _returns_tensors(op: Any) -> bool:
-    returns = op._schema.returns
+    returns = schema(op).returns
     return bool(returns) and all(str(result.type) == "Tensor" for result in returns)
 
 
 def _aliases(op: Any) -> bool:
-    return any(argument.alias_info is not None for argument in op._schema.arguments)
+    return any(argument.alias_info is not None for argument in schema(op).arguments)
 
 
 class _Caller:
@@ -129,13 +130,13 @@ class _Caller:
                 f"{function!r:.60} is not a Python function. Give the one that launches the kernel."
             )
         self.function = function
-        names = [argument.name for argument in op._schema.arguments]
+        names = [argument.name for argument in schema(op).arguments]
         self._positional: list[str] = []
         self._keywords: list[str] = []
         for parameter in inspect.signature(function).parameters.values():
             free = [name for name in names if name not in (*self._positional, *self._keywords)]
             if parameter.kind is parameter.VAR_POSITIONAL:
-                keyword_only = {a.name for a in op._schema.arguments if a.kwarg_only}
+                keyword_only = {a.name for a in schema(op).arguments if a.kwarg_only}
                 self._positional += [name for name in free if name not in keyword_only]
             elif parameter.kind is parameter.VAR_KEYWORD:
                 self._keywords += free
@@ -145,11 +146,11 @@ class _Caller:
                 if parameter.name in free:
                     self._keywords.append(parameter.name)
                 elif parameter.default is parameter.empty:
-                    raise RuleError(f"{parameter.name!r} is not an argument of {op._schema}.")
+                    raise RuleError(f"{parameter.name!r} is not an argument of {schema(op)}.")
             else:
                 self._positional.append(free[0])
         taken = {*self._positional, *self._keywords}
-        self.left_out = [a for a in op._schema.arguments if a.name not in taken]
+        self.left_out = [a for a in schema(op).arguments if a.name not in taken]
 
     def __call__(self, named: Mapping[str, Any]) -> Any:
         args = [named[name] for name in self._positional]
@@ -160,7 +161,7 @@ class _Kernel:
     """The CUDA implementation of one operator. ``use`` swaps the function behind it."""
 
     def __init__(self, op: Any) -> None:
-        self._defaults = {a.name: a.default_value for a in op._schema.arguments}
+        self._defaults = {a.name: a.default_value for a in schema(op).arguments}
 
     def use(self, launcher: _Caller) -> None:
         self._launcher = launcher
@@ -178,7 +179,7 @@ def _custom_op(name: str, op: Any, launcher: _Caller) -> CustomOp:
     while name in _OPS and _OPS[name][0] is not op:
         name += "_" + op.__name__.replace(".", "_")
     if name not in _OPS:
-        signature = str(op._schema).partition("(")[2]
+        signature = str(schema(op)).partition("(")[2]
         custom = define_op(
             f"{name}({signature}",
             reference=op,
@@ -212,7 +213,7 @@ def _rule(name: str, op: Any, custom: CustomOp, kernel: _Caller, requires: _Call
 
     def offer(at: Cursor) -> Proposal:
         require(not at.args.get("dropout_p"), "dropout is on, and the reference cannot repeat it")
-        for argument in op._schema.arguments:
+        for argument in schema(op).arguments:
             given = at.args[argument.name]
             require(
                 not (str(argument.type) == "Tensor" and isinstance(given, int | float)),

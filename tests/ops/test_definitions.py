@@ -92,7 +92,7 @@ def assert_gives_the_ops_results_at_other_sizes(program):
 
 
 def test_every_op_has_an_example():
-    assert {name for name in ops.__all__ if f"{name}_unfit" in ops.__all__} == set(examples())
+    assert {name for name in ops.__all__ if name.islower()} == set(examples())
 
 
 @each_op
@@ -124,7 +124,7 @@ def test_preconditions_and_launchers_add_no_guard(program, name):
     args = symbolic_arguments(program, name)
     guards = args[0].fake_mode.shape_env.guards
     before = len(guards)
-    assert getattr(ops, f"{name}_unfit")(*args) is None
+    assert getattr(ops, name).unfit(*args) is None
     with traceable():
         trace = make_fx(Calls({name: getattr(ops, name).kernel}), tracing_mode="symbolic")
         assert "triton_kernel_wrapper" in trace(tensors_of({name: args})).code

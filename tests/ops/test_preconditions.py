@@ -52,7 +52,7 @@ UNFIT = [
 
 @pytest.mark.parametrize(("name", "args", "cause"), UNFIT, ids=[f"{n}-{c}" for n, _, c in UNFIT])
 def test_unfit_operands_get_a_reason_and_never_reach_the_kernel(name, args, cause):
-    assert cause in getattr(ops, f"{name}_unfit")(*args)
+    assert cause in getattr(ops, name).unfit(*args)
     with pytest.raises(ops.OperandError, match=f"{name} cannot run"):
         getattr(ops, name).kernel(*args)
 
@@ -60,7 +60,7 @@ def test_unfit_operands_get_a_reason_and_never_reach_the_kernel(name, args, caus
 def test_a_gpu_that_is_too_old(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
-    assert "needs compute capability 8.9; this GPU has 8.0" in ops.quantize_unfit(X, None, TOKEN)
-    assert ops.quantize_unfit(X, None, "int8,token") is None
+    assert "needs compute capability 8.9; this GPU has 8.0" in ops.quantize.unfit(X, None, TOKEN)
+    assert ops.quantize.unfit(X, None, "int8,token") is None
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    assert "needs compute capability 8.0" in ops.attention_unfit(Q, Q, Q)
+    assert "needs compute capability 8.0" in ops.attention.unfit(Q, Q, Q)
