@@ -12,7 +12,7 @@ import torch
 from fxsurgery.epilogue.builder import Builder, Term
 from fxsurgery.epilogue.expression import DTYPES, Epilogue, EpilogueError, Kind
 from fxsurgery.epilogue.idioms import shortened
-from fxsurgery.ir import shims
+from fxsurgery.ir import compiler_shims
 
 _SAME = "neg abs exp log sqrt rsqrt sin cos erf tanh sigmoid relu add sub mul eq ne lt le gt ge"
 _ARITHMETIC = {name: name for name in _SAME.split()}
@@ -32,7 +32,7 @@ def read_inductor(
     Every buffer that is not ``removed`` is an output, the accumulator first. ``graph`` is their
     ``GraphLowering``, which defaults to the one being compiled.
     """
-    ir, V, _ = shims.inductor_loops()
+    ir, V, _ = compiler_shims.inductor_loops()
     graph = V.graph if graph is None else graph
     if not hasattr(graph, "get_buffer"):
         raise EpilogueError("Inductor is compiling no graph. Give the buffers' graph as graph=.")
@@ -63,7 +63,7 @@ class _Body:
         self._store(accumulator, self.builder.accumulators[0])
 
     def run(self, buffer: Any) -> None:
-        *_, sympy_index_symbol = shims.inductor_loops()
+        *_, sympy_index_symbol = compiler_shims.inductor_loops()
         self._name, self._sizes = buffer.get_name(), list(buffer.get_size())
         if sympy.expand(math.prod(self._sizes) - math.prod(self._product)) != 0:
             raise EpilogueError(f"{self._name} has not one element for each of the accumulator's.")

@@ -24,7 +24,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from fxsurgery.errors import SurgeryError
 from fxsurgery.export import compiler
 from fxsurgery.export.fingerprint import fingerprint
-from fxsurgery.ir import edge, graphs, lifting, nodes, shims
+from fxsurgery.ir import compiler_shims, edge, graphs, lifting, nodes
 from fxsurgery.ir.capture import from_exported
 from fxsurgery.ir.dialect import ATEN, Dialect
 from fxsurgery.rewrite import search
@@ -185,7 +185,7 @@ class _InductorPass(Adapter):
     def __init__(self, action: Any, dump: Folder = None, owner: Adapter | None = None) -> None:
         super().__init__(action, dump)
         self._owner = owner or self  # A backend keeps one record, whichever stage does the work.
-        shims.inductor_pass_class().register(_InductorPass)
+        compiler_shims.inductor_pass_class().register(_InductorPass)
 
     def __call__(self, graph: fx.Graph) -> None:
         assert graph.owning_module is not None

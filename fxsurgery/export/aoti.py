@@ -18,7 +18,7 @@ from fxsurgery.export.preparing import (
     require_plain_weights,
     with_plain_outputs,
 )
-from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir import compiler_shims, graphs, nodes, shims
 from fxsurgery.ir.program import Program
 from fxsurgery.ops.custom_op import CustomOp, custom_op_for
 
@@ -35,7 +35,7 @@ def write(program: Program, path: Path) -> None:
     module: Any = isolated(with_plain_outputs(program)).module(check_guards=False)
     expose_kernels(module, shims.fake_mode_of(module.graph))
     with torch.no_grad():
-        shims.compile_to_package(module, args, kwargs, _OPTIONS, path)
+        compiler_shims.compile_to_package(module, args, kwargs, _OPTIONS, path)
 
 
 def expose_kernels(module: GraphModule, mode: shims.FakeTensorMode) -> None:

@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx import GraphModule
 
 from fxsurgery.errors import SurgeryError
-from fxsurgery.ir import nodes, shims
+from fxsurgery.ir import compiler_shims, nodes, shims
 from fxsurgery.ir.dialect import Dialect
 
 GraphPass = Callable[[fx.Graph], None]
@@ -20,7 +20,7 @@ _GRAD_SWITCH = "_set_grad_enabled"
 
 def inductor_dialect() -> Dialect:
     """The operators of a post-grad graph: what Inductor's own decompositions leave."""
-    table = shims.inductor_decompositions()
+    table = compiler_shims.inductor_decompositions()
     return Dialect(
         "inductor",
         lowered=True,
@@ -31,14 +31,14 @@ def inductor_dialect() -> Dialect:
 def traced_to_aten(graph_module: GraphModule, inputs: Sequence[Any]) -> GraphModule | None:
     """Dynamo's graph in the operators that export keeps; None if rules must wait for lowering."""
     # Tracing would lose a custom backward, and autocast would recast the replacements.
-    if shims.is_autocasting() or any(
+    if compiler_shims.is_autocasting() or any(
         isinstance(node.target, shims.HigherOrderOperator) or "autocast" in nodes.op_name(node)
         for node in graph_module.graph.nodes
     ):
         return None
     if _switches_gradients(graph_module.graph):
         return None
-    traced = shims.retrace_dynamo_graph(graph_module, inputs)
+    traced = compiler_shims.retrace_dynamo_graph(graph_module, inputs)
     for idle in [node for node in traced.graph.nodes if nodes.op_name(node) == _GRAD_SWITCH]:
         traced.graph.erase_node(idle)
     traced.graph.set_codegen(fx.CodeGen())
@@ -72,17 +72,19 @@ def with_inductor(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    patches = {**shims.inductor_mode_settings(mode), **(options or {})}
+    patches = {**compiler_shims.inductor_mode_settings(mode), **(options or {})}
     if post_grad is not None:
         hooks = ("post_grad_custom_pre_pass", "post_grad_custom_post_pass")
-        free = [hook for hook in hooks if not patches.get(hook, shims.inductor_setting(hook))]
+        free = [
+            hook for hook in hooks if not patches.get(hook, compiler_shims.inductor_setting(hook))
+        ]
         if not free:
             raise SurgeryError(
                 "Both of Inductor's post-grad hooks are taken. Call inductor_pass(...) from one "
                 "of the passes that are there, in place of this backend."
             )
         patches[free[0]] = post_grad
-    return shims.compile_with_inductor(graph_module, inputs, patches)
+    return compiler_shims.compile_with_inductor(graph_module, inputs, patches)
 
 
 def without_code_generation(
@@ -90,4 +92,4 @@ def without_code_generation(
 ) -> Any:
     if post_grad is None:
         return graph_module.forward
-    return shims.lowering_backend(post_grad)(graph_module, inputs)
+    return compiler_shims.lowering_backend(post_grad)(graph_module, inputs)

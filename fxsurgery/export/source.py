@@ -13,11 +13,11 @@ from torch.export.graph_signature import OutputKind
 from fxsurgery.errors import ExportError
 from fxsurgery.export import portable
 from fxsurgery.export.preparing import children, require_plain_weights, with_plain_outputs
-from fxsurgery.export.statements import Code, Printer, comment, is_name
 from fxsurgery.ir import guards, nodes, shims
 from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
+from fxsurgery.ir.statements import Code, Printer, comment, is_name
 
 # It opens the docstring of the source, and the metadata that opens a safetensors header.
 _MARK = "A model written out by fxsurgery."

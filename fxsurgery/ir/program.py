@@ -24,7 +24,7 @@ from torch.fx import GraphModule, Node
 
 from fxsurgery.errors import SurgeryError, suggestion
 from fxsurgery.ir import graphs, guards, nodes, shims
-from fxsurgery.ir.calling import Calling, Inputs
+from fxsurgery.ir.calling import Calling, Inputs, as_inputs, skeleton
 from fxsurgery.ir.dialect import ATEN, Dialect
 from fxsurgery.ir.public import public
 
@@ -151,6 +151,18 @@ class Program:
         values = (nodes.value_of(node) for node in graphs.placeholders(self.graph))
         devices = [value.device for value in values if isinstance(value, torch.Tensor)]
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def one_call(self, given: Any) -> Inputs:
+        """Checked inputs from a tensor, arguments, keywords or ``(args, kwargs)``."""
+        call = as_inputs(given)
+        args = call[0]
+        if len(args) == 2 and isinstance(args[0], tuple) and isinstance(args[1], Mapping):
+            # Either (args, kwargs), or a model that takes a tuple and a dictionary.
+            example = skeleton(self.calling.in_spec)
+            if [type(argument) for argument in example[0]] != [tuple, dict]:
+                call = as_inputs(*args)
+        self.flat_inputs(call)
+        return call
 
     def flat_inputs(self, inputs: Inputs | None = None) -> list[Any]:
         """A value for every placeholder, from a call's inputs or else the example's."""

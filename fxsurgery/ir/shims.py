@@ -1,4 +1,4 @@
-"""PyTorch's private names, in one place, so that a new release breaks one file."""
+"""PyTorch's private names, gathered here so that a new release breaks no other file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -325,6 +324,13 @@ def trace(
         return make_fx(traced, decompositions, pre_dispatch=not functionalize)(*values)
 
 
+def trace_as_run(function: Callable[..., Any], values: Sequence[Any]) -> fx.GraphModule:
+    """The operators that run on these real values, along the branches that they take."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, _error_on_data_dependent_ops=False)(*values)
+
+
 @functools.cache
 def _core_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import _core_aten_decompositions_post_autograd
@@ -375,86 +381,3 @@ def check_input_sizes(placeholders: list[fx.Node], values: list[Any], ranges: An
         for node, value in zip(placeholders, values, strict=True)
     ]
     _check_input_constraints_for_graph(placeholders, named, ranges)
-
-
-# ------------------------------------ torch.compile, which imports late because that is slow
-
-
-def inductor_pass_class() -> Any:
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-
-    return CustomGraphPass
-
-
-def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._inductor.decomposition import select_decomp_table
-
-    return select_decomp_table()
-
-
-def inductor_loops() -> tuple[Any, Any, Any]:
-    """Inductor's loop IR, its context ``V``, and its maker of index symbols."""
-    from torch._inductor import ir, utils, virtualized
-
-    return ir, virtualized.V, utils.sympy_index_symbol
-
-
-def inductor_setting(name: str) -> Any:
-    from torch._inductor import config
-
-    return getattr(config, name)
-
-
-def inductor_mode_settings(mode: str | None) -> dict[str, Any]:
-    from torch._inductor import list_mode_options
-
-    return list_mode_options(mode) if mode else {}
-
-
-def compile_with_inductor(
-    graph_module: fx.GraphModule, inputs: Sequence[Any], settings: Any
-) -> Any:
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(graph_module, list(inputs), config_patches=settings)
-
-
-def compile_to_package(module: Any, args: Any, kwargs: Any, settings: Any, path: Path) -> None:
-    from torch._inductor import aot_compile
-    from torch._inductor.package import package_aoti
-
-    compiled: Any = aot_compile(module, args, kwargs, options=dict(settings))
-    package_aoti(str(path), compiled)
-
-
-def lowering_backend(edit: Callable[[fx.Graph], None]) -> Callable[..., Any]:
-    """A backend that lowers as Inductor does, lets ``edit`` change the graph, and then runs it."""
-    from functorch.compile import make_boxed_func
-    from torch._dynamo.backends.common import aot_autograd
-
-    def edited(lowered: fx.GraphModule, _: Any) -> Any:
-        edit(lowered.graph)
-        return make_boxed_func(lowered.forward)
-
-    return aot_autograd(fw_compiler=edited, decompositions=inductor_decompositions())
-
-
-def is_autocasting() -> bool:
-    return torch._C._is_any_autocast_enabled()
-
-
-def retrace_dynamo_graph(graph_module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
-    """In the operators that export keeps, with the compilation's own symbols."""
-    from torch._guards import detect_fake_mode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
-
-    mode = detect_fake_mode(inputs) or scratch_mode()
-    fakes = [mode.from_tensor(v) if isinstance(v, torch.Tensor) else v for v in inputs]
-
-    def run(*values: Any) -> Any:
-        return PropagateUnbackedSymInts(graph_module).run(*values)
-
-    same_grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
-    with same_grad_mode, mode, enable_python_dispatcher():
-        return make_fx(run, pre_dispatch=True)(*fakes)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxsurgery.errors import SurgeryError
 from fxsurgery.ir import graphs, nodes
-from fxsurgery.ir.interpreter import retargeted
-from fxsurgery.ir.shims import OpOverload
+from fxsurgery.ir.interpreter import runnable
+from fxsurgery.ir.shims import OpOverload, trace_as_run
+from fxsurgery.ir.statements import Printer, comment
 from fxsurgery.measure import probes, running
 from fxsurgery.measure.checking import Visitor
 from fxsurgery.measure.compare import HUGE, Distance
@@ -35,7 +34,8 @@ from pathlib import Path
 
 {imports}
 
-DATA = torch.load(Path(__file__).with_name({data!r}), map_location={device!r})
+aten, device = torch.ops.aten, torch.device({device!r})
+DATA = torch.load(Path(__file__).with_name({data!r}), map_location=device)
 
 
 {functions}
@@ -152,49 +152,20 @@ class _Code:
         graph_module = side.graph_module
         if name.endswith("float64"):
             wide = Float64(self._device)
-            graph_module = make_fx(lambda *args: widened(wide.run(side.graph_module, args)))(*given)
+            graph_module = trace_as_run(lambda *a: widened(wide.run(side.graph_module, a)), given)
             graph_module.graph.eliminate_dead_code()
         self._add_graph(name, graph_module)
 
     def _add_graph(self, name: str, source: GraphModule) -> None:
-        graph_module = graphs.copy_graph_module(source)
-        graph, attributes = graph_module.graph, {}
-        for node in list(graph.nodes):
-            if nodes.is_metadata_check(node):
-                graph.erase_node(node)
-            elif node.op == "get_attr":
-                key, held = f"{name}_{node.name}", graphs.attribute(node)
-                if isinstance(held, GraphModule):
-                    self._add_graph(key, held)
-                else:
-                    self.data[key] = held
-                attributes[node.name] = key if key not in self.data else f"DATA[{key!r}]"
-            elif node.op == "call_function":
-                node.target, node.args, node.kwargs = retargeted(
-                    nodes.unwrap(node.target), node.args, node.kwargs, self._device
-                )
-                self._import_operator(nodes.operator_of(node))
-        python = graph.python_code("self")
-        text = re.sub(r"def forward\(self,? ?", f"def {name}(", python.src.strip(), count=1)
-        text = re.sub(r";  \w+( = \w+)* = None$", "", text, flags=re.MULTILINE)
-        for variable, value in attributes.items():
-            text = re.sub(rf"^    {variable} = .*$", f"    {variable} = {value}", text, flags=re.M)
-        self.functions.append(text + "\n")
-        for alias, value in python.globals.items():
-            if alias != "torch" and re.search(rf"(?<![\w.]){alias}\b(?!=)", text):
-                self.imports.add(_import_of(alias, value))
-
-    def _import_operator(self, op: Any) -> None:
-        if isinstance(op, OpOverload) and op.namespace == "fxsurgery":
-            self.imports.add("import fxsurgery.ops")
-        elif isinstance(op, OpOverload) and op.namespace not in ("aten", "prims"):
-            self.imports.add(f"# Import here the module that defines torch.ops.{op}.")
-
-
-def _import_of(alias: str, value: Any) -> str:
-    if isinstance(value, float):
-        return f"from math import {alias}"
-    if isinstance(value, type(re)):
-        return f"import {value.__name__} as {alias}"
-    renamed = "" if value.__name__ == alias else f" as {alias}"
-    return f"from {value.__module__} import {value.__name__}{renamed}"
+        graph_module, printer = runnable(source, self._device), Printer(self._device)
+        for node in graphs.all_nodes(graph_module):
+            if node.op == "get_attr" and isinstance(held := graphs.attribute(node), Tensor):
+                self.data[key := f"constant_{len(self.data)}"] = held
+                printer.bind(node, f"DATA[{key!r}]")
+            op = nodes.operator_of(node)
+            if isinstance(op, OpOverload) and op.namespace == "fxsurgery":
+                self.imports.add("import fxsurgery.ops")
+            elif isinstance(op, OpOverload) and op.namespace not in ("aten", "prims"):
+                self.imports.add(comment(f"Import here the module that defines torch.ops.{op}."))
+        self.functions.append("\n".join([*printer.function(name, graph_module.graph), ""]))
+        self.imports.update(f"import {module}" for module in printer.modules)

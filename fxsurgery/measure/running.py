@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fxsurgery.errors import SurgeryError, first_line
 from fxsurgery.ir import nodes
-from fxsurgery.ir.calling import Inputs, as_inputs
+from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.interpreter import Interpreter
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
@@ -115,24 +115,12 @@ def input_sets(program: Program, inputs: Any) -> list[Inputs]:
         assert program.example_inputs is not None
         return [program.example_inputs]
     if not isinstance(inputs, list):
-        return [_one_call(program, inputs)]
+        return [program.one_call(inputs)]
     if not inputs:
         raise SurgeryError("inputs= is an empty list. Leave it out to use the example inputs.")
     if len(inputs) == len(program.user_inputs) > 1 and all(isinstance(x, Tensor) for x in inputs):
-        return [_one_call(program, tuple(inputs))]
-    return [_one_call(program, each) for each in inputs]
-
-
-def _one_call(program: Program, given: Any) -> Inputs:
-    call = as_inputs(given)
-    args = call[0]
-    if len(args) == 2 and isinstance(args[0], tuple) and isinstance(args[1], Mapping):
-        # Either (args, kwargs), or a model that takes a tuple and a dictionary.
-        example = pytree.tree_unflatten([0] * len(program.user_inputs), program.calling.in_spec)
-        if [type(argument) for argument in example[0]] != [tuple, dict]:
-            call = as_inputs(*args)
-    program.flat_inputs(call)
-    return call
+        return [program.one_call(tuple(inputs))]
+    return [program.one_call(each) for each in inputs]
 
 
 def arguments_for(program: Program, inputs: Inputs, device: torch.device) -> list[Any]:

@@ -143,18 +143,10 @@ def calibrate(program: Any, inputs: Iterable[Any]) -> dict[str, float]:
     magnitudes, calls = _Magnitudes(program), 0
     for given in inputs:
         with torch.no_grad():
-            magnitudes.run(*program.flat_inputs(_as_call(given)), enable_io_processing=False)
+            magnitudes.run(
+                *program.flat_inputs(program.one_call(given)), enable_io_processing=False
+            )
         calls += 1
     if not calls:
         raise RuleError("There is nothing to calibrate on: give the inputs of at least one call.")
     return dict(magnitudes.largest)
-
-
-def _as_call(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(given, Mapping):
-        return (), dict(given)
-    if not isinstance(given, tuple):
-        return (given,), {}
-    if len(given) == 2 and isinstance(given[0], tuple) and isinstance(given[1], Mapping):
-        return given[0], dict(given[1])
-    return given, {}

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from torch.fx import Node
 
 from fxsurgery.errors import SurgeryError
-from fxsurgery.export.statements import Printer, is_name
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.shims import SYMBOLIC, HigherOrderOperator, expression
+from fxsurgery.ir.statements import Printer, is_name
 from fxsurgery.view.flow import Flow
 
 _MOST_NODES = 200

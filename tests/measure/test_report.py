@@ -40,7 +40,7 @@ def test_names_stay_text(failed, tmp_path):
         assert not [element for element in page.iter() if element.tag.endswith("img")]
     script = report.failures[0].write_script(tmp_path / "it's.py")
     with pytest.raises(AssertionError, match="relative error"):
-        exec(script.read_text(), {"__file__": str(script)})
+        runpy.run_path(str(script))
 
 
 def test_the_plot_puts_the_failure_highest_and_rings_it(failed):
@@ -85,3 +85,14 @@ def test_the_script_for_an_insertion_fails_on_its_values(tmp_path):
     assert "capture.py" not in script.read_text()
     with pytest.raises(AssertionError, match="relative error"):
         runpy.run_path(str(script))
+
+
+def test_a_script_holds_branches_and_constants(tmp_path):
+    def branching(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) * torch.tensor([1.0, 2.0, 3.0])
+
+    s = fxs.Surgery(lambda x: x.tanh(), (torch.ones(2, 3),))
+    s.insert_after("tanh", branching)
+    script = s.verify().failures[0].write_script(tmp_path / "bug.py")
+    with pytest.raises(AssertionError, match="relative error"):
+        exec(script.read_text(), {"__file__": str(script)})

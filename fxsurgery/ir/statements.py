@@ -91,12 +91,16 @@ class Printer:
 
     def _definition(self, node: Node) -> list[str]:
         held = graphs.attribute(node)
+        if node in self._spelled:
+            return []
         if not isinstance(held, GraphModule):
             raise _unprintable(held)
-        parameters = ", ".join(map(self.declare, graphs.placeholders(held.graph)))
-        body = self.statements(held.graph)[1:]
-        body.append(f"return {self.value(held.graph.output_node().args[0])}")
-        return [f"def {self.declare(node)}({parameters}):", *(f"    {x}".rstrip() for x in body)]
+        return self.function(self.declare(node), held.graph)
+
+    def function(self, name: str, graph: fx.Graph) -> list[str]:
+        parameters = ", ".join(map(self.declare, graphs.placeholders(graph)))
+        body = [*self.statements(graph)[1:], f"return {self.value(graph.output_node().args[0])}"]
+        return [f"def {name}({parameters}):", *(f"    {line}".rstrip() for line in body)]
 
     def _line(self, node: Node) -> str:
         call, result = self.call(node), nodes.value_of(node)
