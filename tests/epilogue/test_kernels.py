@@ -60,11 +60,15 @@ def path(request, monkeypatch):
         monkeypatch.setattr(gemm_launch, "is_hopper", lambda _: request.param == "tma")
 
 
-def check(x, weight, inputs, text, backend="triton", fast_accum=True):
-    """Each output is the float64 value but for one rounding, and float32's error before it."""
+def skip_without_cutedsl(x, weight, inputs, text, backend):
     reason = ops.linear_epilogue.unfit(x, weight, inputs, text, backend)
     if reason and backend == "cutedsl" and ("install" in reason or "Hopper" in reason):
         pytest.skip(reason)
+
+
+def check(x, weight, inputs, text, backend="triton", fast_accum=True):
+    """Each output is the float64 value but for one rounding, and float32's error before it."""
+    skip_without_cutedsl(x, weight, inputs, text, backend)
     results = run(ops.linear_epilogue, x, weight, inputs, text, backend, fast_accum)
     epilogue = parse(text)
     product = x.double() @ weight.double().t()
@@ -199,3 +203,16 @@ def test_a_cuda_graph_replays_it(backend):
     x.neg_()
     graph.replay()
     assert torch.equal(replayed, ops.linear_epilogue(x, weight, inputs, text, backend)[0])
+
+
+@gpu_only
+@pytest.mark.parametrize("backend", BOTH)
+def test_past_two_to_the_31_elements(backend, path):
+    text = "v1; t0 = add(acc, tile0); return bf16 t0"
+    shapes = [(2**19 + 40, 32), (4096, 32), (2**19 + 40, 4096)]
+    # Small integers, whose sums bfloat16 holds exactly.
+    x, weight, tile = (torch.randint(-2, 3, shape, device=DEVICE, dtype=HALF) for shape in shapes)
+    skip_without_cutedsl(x, weight, [tile], text, backend)
+    (result,) = ops.linear_epilogue(x, weight, [tile], text, backend)
+    for rows in (slice(80), slice(-80, None)):
+        assert torch.equal(result[rows], x[rows] @ weight.t() + tile[rows])

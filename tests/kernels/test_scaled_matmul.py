@@ -63,3 +63,14 @@ def test_empty_sizes(sizes):
 def test_a_long_sum():
     check(*operands((300,), 512, 8192), None, torch.bfloat16)
     check(*operands((300,), 512, 8192), None, torch.float32)
+
+
+@gpu_only
+@pytest.mark.parametrize("codes", ["fp8_e4m3", "int8"])
+def test_past_two_to_the_31_elements(codes):
+    left, scale, *right = operands((2**19 + 40,), 4096, 32, codes)
+    result = ops.scaled_linear(left, scale, *right, None, HALF)
+    for rows in (slice(80), slice(-80, None)):
+        part = (left[rows], scale[rows], *right, None)
+        truth = ops.scaled_linear.reference(*widened(part), torch.float64)
+        assert_as_accurate(result[rows], ops.scaled_linear.reference(*part, HALF), truth)
