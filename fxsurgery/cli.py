@@ -142,8 +142,12 @@ def apply(
         str | None, Option(metavar="NAME", help="xnnpack for a .pte, aotinductor for a .pt2.")
     ] = None,
     check: Annotated[
-        bool, Option("--check", help="Load the file in a fresh process and compare outputs.")
-    ] = False,
+        bool | None,
+        Option(
+            "--check/--no-check",
+            help="Load the file in a fresh process and compare outputs. On for xnnpack.",
+        ),
+    ] = None,
     verify: Annotated[bool, Option("--verify", help="Write nothing unless it verifies.")] = False,
     device: Device = None,
     inputs: Inputs = None,

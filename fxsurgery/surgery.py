@@ -310,13 +310,13 @@ class Surgery(History):
         path: str | os.PathLike[str],
         *,
         portable: bool = False,
-        check: bool = False,
+        check: bool | None = None,
         backend: files.Backend | None = None,
     ) -> Path:
         """Write a ``.pt2``, ``.pte`` or ``.py`` file, or an ``.html`` report of the history.
 
         ``portable`` leaves only PyTorch's own operators. ``check`` runs the file in a fresh
-        process first. A failure leaves an old file whole.
+        process first; by default only one delegated to XNNPACK. A failure leaves an old file whole.
         """
         if Path(path).suffix != ".html":
             return files.save(self.program, path, portable=portable, check=check, backend=backend)

@@ -47,14 +47,14 @@ def require_checkable(program: Program, kind: str, *, portable: bool) -> None:
             absent += inlining.users_kernels(program)
         if absent:
             raise ExportError(
-                f"A fresh process would not know {', '.join(absent)}. Leave out check=True, "
+                f"A fresh process would not know {', '.join(absent)}. Turn the check off, "
                 "or pass portable=True if these are triton_kernel operators."
             )
     random = next(filter(nodes.is_random, program.names), None)
     if random is not None and kind in _COMPILED:
         raise ExportError(
             f"{random.name} draws random numbers, which another runtime draws differently. "
-            "Capture the model in eval mode, or leave out check=True."
+            "Capture the model in eval mode, or turn the check off."
         )
 
 
@@ -144,5 +144,5 @@ def _run_file(program: Program, path: Path, kind: str, calls: int, *, alone: boo
 def _failure(path: Path, problem: str) -> CheckFailed:
     return CheckFailed(
         f"The check of {path.name} failed: {problem}. No file has changed. "
-        "Try another format, or leave out check=True to keep the file and examine it."
+        "Try another format or backend, or turn the check off to keep the file and examine it."
     )

@@ -6,6 +6,7 @@ import errno
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +14,10 @@ from typing import Literal
 
 import torch
 
-from fxsurgery.errors import ExportError, SurgeryError, first_line
+from fxsurgery.errors import ExportError, SurgeryError, SurgeryWarning, first_line
 from fxsurgery.export import aoti, checking, pte, source
 from fxsurgery.export.portable import made_portable
-from fxsurgery.export.preparing import with_plain_outputs
+from fxsurgery.export.preparing import require_resolved_weights, with_plain_outputs
 from fxsurgery.export.pte import to_edge
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.pt2 import Outputs
@@ -39,13 +40,14 @@ def save(
     path: str | os.PathLike[str],
     *,
     portable: bool = False,
-    check: bool = False,
+    check: bool | None = None,
     backend: Backend | None = None,
 ) -> Path:
     """Write ``.pt2``, ``.pte``, or ``.py`` with ``.safetensors``. A failure changes no file.
 
     ``portable`` leaves only PyTorch's own operators. ``check`` first runs the new file in a
-    fresh process and compares its outputs. ``backend`` is ``"xnnpack"`` to delegate a ``.pte``,
+    fresh process and compares its outputs, by default for XNNPACK only.
+    ``backend`` is ``"xnnpack"`` to delegate a ``.pte``,
     or ``"aotinductor"`` to compile a ``.pt2`` for the device that the model was captured on.
     """
     path = Path(path)
@@ -55,8 +57,11 @@ def save(
             f"A {path.suffix} file cannot hold edge operators. Save a .pte, use "
             "executorch.exir.save(s.exported(), path), or operate on the ATen program."
         )
+    require_resolved_weights(program)
     if check:
         checking.require_checkable(program, kind, portable=portable)
+    elif check is None and backend == "xnnpack":
+        check = _can_check_delegate(program)
     with _replacing(path) as scratch:
         if kind == "source":
             weights = scratch.with_suffix(".safetensors")
@@ -81,6 +86,20 @@ def save(
         if kind == "source":
             _move(weights, final_weights)
     return path
+
+
+def _can_check_delegate(program: Program) -> bool:
+    try:
+        checking.require_checkable(program, "pte", portable=False)
+    except SurgeryError as error:
+        warnings.warn(
+            f"XNNPACK computes some operators wrongly, and this file cannot be checked: {error} "
+            "Compare its outputs yourself, and pass check=False.",
+            SurgeryWarning,
+            stacklevel=4,
+        )
+        return False
+    return True
 
 
 def write_whole(path: str | os.PathLike[str], content: bytes) -> Path:

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from fxsurgery.errors import SurgeryError
 from fxsurgery.ir import graphs
+from fxsurgery.ir.calling import in_order
 from fxsurgery.ir.interpreter import runnable
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
@@ -28,7 +29,7 @@ class ProgramModule(nn.Module):
         super().__init__()
         self.training = False
         self._program = program
-        self._calling = program.calling
+        self._calling, self._orders = program.calling, program.input_orders
         self._accepted: set[Any] = set()
         self._lifted, self._lifted_on = runnable(program.graph_module), program.device
 
@@ -38,6 +39,11 @@ class ProgramModule(nn.Module):
             self._hold(name, weights[name]) if name in weights else None for name in names
         ]
         self._writes = [(index, names.index(name)) for index, name in program.written.items()]
+        self._written_inputs = [
+            index
+            for index, node in enumerate(program.user_inputs)
+            if node.name in program.written.values()
+        ]
         self._returned = [
             index
             for index, spec in enumerate(program.output_specs)
@@ -64,7 +70,7 @@ class ProgramModule(nn.Module):
         given = self._calling.flatten(args, kwargs)
         if not torch.compiler.is_compiling():
             self._check(given)
-        results = self._run(given)
+        results = self._run([in_order(*pair) for pair in zip(given, self._orders, strict=True)])
         if self._writes:
             inputs = self._with_weights(given)
             with torch.no_grad():
@@ -85,6 +91,14 @@ class ProgramModule(nn.Module):
             self._program.check_inputs(given)
             if len(self._accepted) < _SHAPES_REMEMBERED:
                 self._accepted.add(key)
+        for index in self._written_inputs:
+            for other, value in enumerate(given):
+                if other != index and _same_memory(given[index], value):
+                    names = [node.name for node in self._program.user_inputs]
+                    raise SurgeryError(
+                        f"The program writes to {names[index]!r}, and {names[other]!r} is the same "
+                        "memory, which it was not captured for. Pass a clone for one of them."
+                    )
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         for dtype in {tensor.dtype for tensor in (*self.parameters(), *self.buffers())}:
@@ -100,3 +114,9 @@ class ProgramModule(nn.Module):
         if device != self._lifted_on:
             self._lifted, self._lifted_on = runnable(self._program.graph_module, device), device
         return self
+
+
+def _same_memory(tensor: torch.Tensor, other: Any) -> bool:
+    """Other overlaps are not looked for: slices of one cache may interleave and share nothing."""
+    plain = type(tensor) is type(other) is torch.Tensor and other.layout == torch.strided
+    return plain and tensor.numel() > 0 and tensor.data_ptr() == other.data_ptr() != 0

@@ -70,6 +70,16 @@ def require_plain_weights(program: Program, purpose: str) -> None:
             )
 
 
+def require_resolved_weights(program: Program) -> None:
+    """Files hold a tensor's memory, and forget that it is to be conjugated or negated."""
+    for name, weight in program.weights.items():
+        if isinstance(weight, torch.Tensor) and (weight.is_conj() or weight.is_neg()):
+            raise ExportError(
+                f"{program.input_specs[name].target} is a lazy view: a file would lose its signs. "
+                "Give the model its .resolve_conj().resolve_neg(), and capture it again."
+            )
+
+
 def require_no_fp8(program: Program, target: str) -> None:
     for name, node in program.nodes.items():
         value = nodes.value_of(node)

@@ -28,6 +28,17 @@ def as_inputs(args: Any, kwargs: Mapping[str, Any] | None = None) -> Inputs:
     return tuple(args or ()), dict(kwargs or {})
 
 
+def in_order(value: Any, order: tuple[int, ...] | None) -> Any:
+    """The tensor with its axes in that order in memory. It is copied only if they are not."""
+    if order is None:
+        return value
+    axes = tuple(range(len(order)))
+    if order == axes:
+        return value.contiguous()
+    permuted = value.permute(order)
+    return value if permuted.is_contiguous() else permuted.contiguous().movedim(axes, order)
+
+
 def skeleton(spec: pytree.TreeSpec) -> Any:
     """The structure, with tensors as leaves: some libraries' classes take nothing else."""
     return pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)

@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
 from fxsurgery.errors import CaptureError, SurgeryWarning, first_line
-from fxsurgery.ir import edge, functional, graphs, guards, lifting, nodes, pt2
+from fxsurgery.ir import edge, functional, graphs, guards, lifting, nodes, pt2, shims
 from fxsurgery.ir.calling import Calling, Inputs, as_inputs
 from fxsurgery.ir.dialect import ATEN
 from fxsurgery.ir.program import Program
@@ -118,11 +118,25 @@ def _functionalised(exported: ExportedProgram) -> ExportedProgram:
     def writes() -> list[Any]:
         return [n.target for n in graphs.all_nodes(exported.graph_module) if nodes.writes(n)]
 
-    exported = exported.run_decompositions({})
+    def decomposed(operators: Collection[Any]) -> ExportedProgram:
+        table: Any = torch.export.default_decompositions() if operators else {}
+        try:
+            return exported.run_decompositions({op: table[op] for op in operators if op in table})
+        except Exception as error:
+            raise CaptureError(
+                f"The model writes in place, and PyTorch cannot make that functional "
+                f"({first_line(error)}). Register each tensor that lasts between calls as a "
+                "buffer, under one name, with memory of its own."
+            ) from error
+
+    revealed = graphs.copy_graph_module(exported.graph_module, lazy=False)
+    hiding = functional.reveal_written_aliases(revealed)
+    exported = copy.copy(exported)
+    shims.set_graph_module(exported, revealed)
+    exported = decomposed(hiding)
     # A norm whose schema hides that it updates its statistics is seen through only in pieces.
     if hidden := writes():
-        table = torch.export.default_decompositions()
-        exported = exported.run_decompositions({op: table[op] for op in hidden if op in table})
+        exported = decomposed(hidden)
     if hidden := writes():
         raise CaptureError(
             f"{nodes.operator_name(hidden[0])} writes in place, and PyTorch cannot make that "

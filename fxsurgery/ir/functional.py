@@ -63,6 +63,26 @@ def _out_of_place(node: Node) -> OpOverload | None:
     return twin if same else None
 
 
+def reveal_written_aliases(graph_module: GraphModule) -> set[Any]:
+    """Functionalising takes an undeclared alias for a copy, and would lose a write through it.
+
+    Idle dropout becomes ``alias``. The other such operators are returned, to be decomposed.
+    """
+    members = list(graphs.all_nodes(graph_module))
+    written = {
+        nodes.storage_owner(n) for w in filter(nodes.writes, members) for n in w.all_input_nodes
+    }
+    hiding = set()
+    for node in filter(nodes.hides_an_alias, members):
+        if written.isdisjoint(map(nodes.storage_owner, node.all_input_nodes)):
+            continue
+        if "dropout" not in nodes.op_name(node):
+            hiding.add(node.target)
+        elif not nodes.is_random(node):
+            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+    return hiding
+
+
 def copy_overwritten_results(graph: fx.Graph, written: Mapping[int, str], dialect: Dialect) -> None:
     """Clone the results that are an input's memory where writing back could change them.
 

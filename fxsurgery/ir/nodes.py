@@ -132,6 +132,23 @@ def layout_of(value: Any) -> tuple[Any, ...]:
     return tuple(expression(stride) for size, stride in axes if size != 1)
 
 
+def dense_order(value: Any) -> tuple[int, ...] | None:
+    """The axes from outermost to innermost in memory; None unless it is a tensor without gaps."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return None
+    sizes, strides = (list(map(shims.example_size, x)) for x in (value.shape, value.stride()))
+    if not all(type(number) is int for number in (*sizes, *strides)):
+        return None
+    long = [axis for axis, size in enumerate(sizes) if size != 1]
+    ordered, step = sorted(long, key=lambda axis: -strides[axis]), 1
+    for axis in reversed(ordered):
+        if strides[axis] != step:
+            return None
+        step *= sizes[axis]
+    places = dict(zip(long, ordered, strict=True))
+    return tuple(places.get(axis, axis) for axis in range(len(sizes)))
+
+
 def type_of(value: Any) -> Any:
     """Everything about a value that a replacement must keep, hashable."""
     if isinstance(value, torch.Tensor):
@@ -249,6 +266,11 @@ def aliased_input(node: Node) -> Node | None:
         return None
     declared = any(result.alias_info is not None for result in shims.schema(op).returns)
     return first if declared or name in _UNDECLARED_ALIASES else None
+
+
+def hides_an_alias(node: Node) -> bool:
+    """Whether the value may be an input's memory although the operator's schema does not say so."""
+    return op_name(node) in _UNDECLARED_ALIASES and aliased_input(node) is not None
 
 
 def storage_owner(node: Node) -> Node:

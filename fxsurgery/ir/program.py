@@ -24,7 +24,7 @@ from torch.fx import GraphModule, Node
 
 from fxsurgery.errors import SurgeryError, suggestion
 from fxsurgery.ir import graphs, guards, nodes, shims
-from fxsurgery.ir.calling import Calling, Inputs, as_inputs, skeleton
+from fxsurgery.ir.calling import Calling, Inputs, as_inputs, in_order, skeleton
 from fxsurgery.ir.dialect import ATEN, Dialect
 from fxsurgery.ir.public import public
 
@@ -130,6 +130,11 @@ class Program:
         ]
 
     @cached_property
+    def input_orders(self) -> list[tuple[int, ...] | None]:
+        """How each user input lies in memory. Tracing relied on that: it drops ``contiguous``."""
+        return [nodes.dense_order(nodes.value_of(node)) for node in self.user_inputs]
+
+    @cached_property
     def written(self) -> Mapping[int, str]:
         """For each output that is a write to a buffer or input: that placeholder's name."""
         by_target = {spec.target or name: name for name, spec in self.input_specs.items()}
@@ -173,6 +178,7 @@ class Program:
             )
         given = self.calling.flatten(*inputs)
         self.check_inputs(given)
+        given = list(map(in_order, given, self.input_orders))
         values = {**self.weights, **dict(zip(map(str, self.user_inputs), given, strict=True))}
         return [values.get(node.name) for node in graphs.placeholders(self.graph)]
 

@@ -168,6 +168,32 @@ def rounding_of(dtype: torch.dtype) -> float:
 
 def at_other_sizes(program: Program, inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
     """The inputs repeated or cut to other dynamic sizes, with a label. Some may not run."""
+    moves: list[Callable[[int, int], int]] = [
+        lambda size, order: size + 1 + 2 * order,
+        lambda size, order: size + 1,
+        lambda size, order: 2 * size,
+        lambda size, order: size // 2,
+    ]
+    current = _dynamic_sizes(program, inputs)
+    for move in moves:
+        chosen = {
+            symbol: _within(program.range_constraints.get(symbol), size, move(size, order))
+            for order, (symbol, size) in enumerate(current.items())
+        }
+        if chosen != current:
+            label, resized = _with_sizes(program, inputs, chosen)
+            yield f"a second size, {label}", resized
+
+
+def at_size_one(program: Program, inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
+    """Each dynamic size in turn as 1, which tracing never considers. Some may not run."""
+    current = _dynamic_sizes(program, inputs)
+    for symbol in (symbol for symbol, size in current.items() if size != 1):
+        label, resized = _with_sizes(program, inputs, {**current, symbol: 1})
+        yield f"a size of 1, {label}", resized
+
+
+def _dynamic_sizes(program: Program, inputs: Inputs) -> dict[Any, int]:
     given = program.calling.flatten(*inputs)
     shapes = [_sizes(nodes.value_of(node)) for node in program.user_inputs]
     current: dict[Any, int] = {}
@@ -178,25 +204,18 @@ def at_other_sizes(program: Program, inputs: Inputs) -> Iterator[tuple[str, Inpu
                 current.setdefault(
                     symbol, int((actual - offset) // (size.subs(symbol, 1) - offset))
                 )
-    moves: list[Callable[[int, int], int]] = [
-        lambda size, order: size + 1 + 2 * order,
-        lambda size, order: size + 1,
-        lambda size, order: 2 * size,
-        lambda size, order: size // 2,
-    ]
-    for move in moves:
-        chosen = {
-            symbol: _within(program.range_constraints.get(symbol), size, move(size, order))
-            for order, (symbol, size) in enumerate(current.items())
-        }
-        if chosen != current:
-            leaves = [
-                _resized(value, [s if isinstance(s, int) else int(s.subs(chosen)) for s in shape])
-                for shape, value in zip(shapes, given, strict=True)
-            ]
-            changed = [new for new, old in zip(leaves, given, strict=True) if new is not old]
-            label = ", ".join(dict.fromkeys(str(list(_sizes(leaf))) for leaf in changed))
-            yield f"a second size, {label}", pytree.tree_unflatten(leaves, program.calling.in_spec)
+    return current
+
+
+def _with_sizes(program: Program, inputs: Inputs, chosen: Mapping[Any, int]) -> tuple[str, Inputs]:
+    given, leaves = program.calling.flatten(*inputs), []
+    for node, value in zip(program.user_inputs, given, strict=True):
+        shape = _sizes(nodes.value_of(node))
+        sizes = [size if isinstance(size, int) else int(size.subs(chosen)) for size in shape]
+        leaves.append(_resized(value, sizes))
+    changed = [new for new, old in zip(leaves, given, strict=True) if new is not old]
+    label = ", ".join(dict.fromkeys(str(list(_sizes(leaf))) for leaf in changed))
+    return label, pytree.tree_unflatten(leaves, program.calling.in_spec)
 
 
 def _sizes(value: Any) -> tuple[Any, ...]:
@@ -223,6 +242,6 @@ def _resized(value: Any, shape: Sequence[int]) -> Any:
     for axis, size in enumerate(shape):
         if size != value.shape[axis]:
             value = value.index_select(
-                axis, torch.arange(size, device=value.device) % value.shape[axis]
+                axis, torch.arange(max(size, 0), device=value.device) % value.shape[axis]
             )
     return value

@@ -46,6 +46,7 @@ def verify(
         with progress("verify", work * len(sets)) as advance:
             for label, call in sets.items():
                 run.on(label, call, advance)
+        run.at_size_one(given[0])
     return Report(
         device=running.device_name(chosen),
         steps=tuple(steps),
@@ -130,10 +131,32 @@ class _Verification:
             self.compared += outputs.comparisons(original, current, truth, label)
             if self.nonfinite is None and not outputs.all_finite(current):
                 self.nonfinite = first_nonfinite(programs[-1], device=self._device, inputs=inputs)
-        if broken and not self._failed_by(broken[0]):
+        if broken:
             index, problem = broken
             where = f"; {self.nonfinite}" if self.nonfinite else ""
-            reason = f"end to end, on {label}: {problem}{where}"
+            self._fail_end_to_end(index, label, f"{problem}{where}")
+
+    def at_size_one(self, inputs: Inputs) -> None:
+        """Compare the ends alone. Sites would have too few elements to judge their errors by."""
+        for label, call in probes.at_size_one(self._original, inputs) if self._steps else ():
+            try:
+                original = self._outputs(self._original, Runner(self._device), call)
+            except SurgeryError:
+                continue  # The original does not take this size either.
+            if self._mismatch(original, self._steps[-1].after, call):
+                problems = (self._mismatch(original, step.after, call) for step in self._steps)
+                index, problem = next(found for found in enumerate(problems) if found[1])
+                self._fail_end_to_end(index, label, problem)
+
+    def _mismatch(self, original: Outputs, program: Program, inputs: Inputs) -> str:
+        try:
+            return outputs.mismatch(original, self._outputs(program, Runner(self._device), inputs))
+        except NodeError as error:
+            return f"the program fails: {error}"
+
+    def _fail_end_to_end(self, index: int, label: str, problem: str) -> None:
+        if not self._failed_by(index):
+            reason = f"end to end, on {label}: {problem}"
             self._whole[index] = Verdict(index, self._steps[index].name, None, "failed", reason)
 
     def _failed_by(self, index: int, *, only: bool = False) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Node
 
 from fxsurgery.ir import shims
-from fxsurgery.rewrite import Cursor
+from fxsurgery.rewrite import Cursor, require
 
 Meaning = Literal["causal", "open"]
 Index = tuple[Any, ...]
@@ -283,3 +283,9 @@ def _form_of(held: torch.Tensor) -> Sequence[Any] | None:
         if (held == torch.where(lower, first, corner)).all():
             return "triangle", first.item(), corner.item()
     return None
+
+
+def require_positive(scale: Any) -> None:
+    """With ``is_causal``, PyTorch on the CPU scales its -inf too, and so gives NaN."""
+    if isinstance(scale, int | float):
+        require(scale > 0, f"the scale is {scale:g}, and is_causal needs a positive one")

@@ -170,11 +170,14 @@ def attention_to_sdpa(at: Cursor) -> Proposal | None:
     for node in (query.node, key.node, value.node, *(bias for bias, _ in biases)):
         require(dtype_of(node) == dtype, f"{node.name} is not {dtype}, as the result is")
     masks = _settled_masks(at, biases, scores.hidden, zeroed)
+    scale = scores.scale * of_query * of_key
+    if masks["is_causal"]:
+        _masks.require_positive(scale)
     return at.replace(
         _attention,
         [(each.node, each.order) for each in (query, key, value)],
         order,
-        scale=scores.scale * of_query * of_key,
+        scale=scale,
         dropout_p=dropout,
         outputs=[output],
         **masks,

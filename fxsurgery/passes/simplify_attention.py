@@ -64,6 +64,8 @@ def flags_for_mask_and_heads(at: Cursor) -> Proposal | None:
         except _masks.Unproven as stop:
             doubt = f"the mask {mask.name} is not provably causal or all-true: {stop}"
         else:
+            if is_sdpa and means == "causal":
+                _masks.require_positive(options["scale"])
             mask, options["is_causal"] = None, options["is_causal"] or means == "causal"
 
     keys, values = _before_repeating(at, key), _before_repeating(at, value)

@@ -65,11 +65,21 @@ class Pattern:
     def sketches(self, reader: GraphReader) -> list[Sketch]:
         """As written; and lowered too, if the graph lacks an operator that lowering dissolves."""
         if not self._as_written:
-            self._as_written = [
-                draw_sketch(self.function, self.parameters, self._example(reader, absent, 2))
-                for absent in self._absences
-            ]
+            self._as_written = [self._sketch(reader, absent) for absent in self._absences]
         return [*self._as_written, *self._of_other_ranks(reader), *self._dissolved(reader)]
+
+    def _sketch(self, reader: GraphReader, absent: tuple[str, ...]) -> Sketch:
+        example = self._example(reader, absent, 2)
+        try:
+            return draw_sketch(self.function, self.parameters, example)
+        except RuleError:
+            # Fake tensors let an axis that is out of range pass, and only tracing finds it.
+            deeper = find_example(
+                self.function, self.parameters, rank=4, given=dict.fromkeys(absent)
+            )
+            if isinstance(deeper, Exception):
+                raise
+        return draw_sketch(self.function, self.parameters, deeper)
 
     def _of_other_ranks(self, reader: GraphReader) -> list[Sketch]:
         """Functions such as ``interpolate`` choose a 1d, 2d or 3d operator by rank."""

@@ -37,7 +37,10 @@ def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
         return Match(rule, root, _dying([root], ()), (), (), (), reader, None, (), ())
 
     dying = _dying(proposal.outputs, inputs)
-    if proposal.exclusive:
+    if not proposal.exclusive:
+        for node in filter(nodes.is_random, close(proposal.outputs, inputs)[0]):
+            require(node in dying, f"{node.name} is also used outside, and would be drawn twice")
+    else:
         advice = _SHARING_ADVICE if isinstance(rule, PatternRule) else ""
         _check_exclusive(reader, proposal.outputs, inputs, dying, advice)
     fragment = scope.tracer.trace(

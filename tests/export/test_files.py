@@ -215,3 +215,10 @@ def test_computed_sizes_and_guards_are_data(tmp_path):
     loaded = fxs.Surgery(s.save(tmp_path / "m.pt2"))
     assert loaded.program.guards and loaded.program.guards == s.program.guards
     assert_same(loaded.module()(torch.ones(20)), model(torch.ones(20)))
+
+
+@pytest.mark.parametrize("name", ["m.pt2", "m.py"])
+def test_a_lazily_conjugated_weight_is_refused(name, tmp_path):
+    turns = torch.polar(torch.ones(3), torch.arange(3.0)).conj()
+    with pytest.raises(fxs.ExportError, match="resolve_conj"):
+        fxs.Surgery(lambda x: (x * turns).imag, (torch.ones(3),)).save(tmp_path / name)

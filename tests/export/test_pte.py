@@ -101,3 +101,18 @@ def test_what_the_runtime_cannot_hold_is_refused_by_name(make, message, tmp_path
     with pytest.raises(fxs.ExportError, match=message):
         make().save(tmp_path / "m.pte")
     assert support.contents(tmp_path) == {"m.pte": b"old"}
+
+
+def test_a_file_that_the_delegate_gets_wrong_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("fxsurgery.export.pte._tanh_gelu", F.gelu)  # as the delegate would
+    s = fxs.Surgery(lambda x: F.gelu(x, approximate="tanh"), (torch.linspace(-4, 4, 64),))
+    with pytest.raises(fxs.ExportError, match=r"check of m.pte failed.*relative error"):
+        s.save(tmp_path / "m.pte", backend="xnnpack")
+    assert support.contents(tmp_path) == {}
+    assert s.save(tmp_path / "m.pte", backend="xnnpack", check=False).exists()
+
+
+def test_a_delegated_file_that_cannot_be_checked_says_so(tmp_path):
+    s = fxs.Surgery(lambda x: x + torch.rand(3), (torch.ones(3),))
+    with pytest.warns(fxs.SurgeryWarning, match="cannot be checked: rand draws"):
+        s.save(tmp_path / "m.pte", backend="xnnpack")

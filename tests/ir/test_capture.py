@@ -228,3 +228,70 @@ def test_damaged_and_foreign_files_say_why(tmp_path):
     for name, message in [("cut", "truncated"), ("checkpoint", "checkpoint"), ("op", "mine::act")]:
         with pytest.raises(fxs.CaptureError, match=message):
             fxs.Surgery(tmp_path / f"{name}.pt2")
+
+
+HIDDEN_ALIASES = {
+    "dropout": lambda h: nn.functional.dropout(h, 0.1, training=False),
+    "alpha_dropout": lambda h: nn.functional.alpha_dropout(h, 0.0, training=True),
+    "einsum": lambda h: torch.einsum("ii->i", h),
+    "meshgrid": lambda h: torch.meshgrid(torch.ones(1), h[0], indexing="ij")[1],
+    "broadcast_tensors": lambda h: torch.broadcast_tensors(torch.ones(3), h)[1],
+    "type_as": lambda h: h.type_as(h),
+    "atleast_2d": lambda h: torch.atleast_2d(h[0]),
+    "sum_to_size": lambda h: h.sum_to_size(3, 3),
+}
+
+
+@pytest.mark.parametrize("through", [True, False])
+@pytest.mark.parametrize("name", HIDDEN_ALIASES)
+def test_a_write_shows_in_an_alias_that_no_schema_declares(name, through):
+    def model(x):
+        h = x.sin()
+        alias = HIDDEN_ALIASES[name](h)
+        (alias if through else h).add_(1)
+        return h * 2, alias * 3
+
+    x = torch.randn(3, 3)
+    assert_same(fxs.Surgery(model, (x,)).module()(x), model(x))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_state_that_cannot_be_made_functional_says_what_to_do(tied):
+    class Counting(nn.Module):
+        def forward(self, x):
+            self.a.add_(1)
+            return x + self.b
+
+    model, state = Counting().eval(), torch.zeros(3)
+    for name in "ab":
+        (model.register_buffer if tied else model.__setattr__)(name, state)
+    with pytest.raises(fxs.CaptureError, match="as a buffer, under one name"):
+        fxs.Surgery(model, (torch.ones(3),))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.contiguous().as_strided((4, 4), (8, 1)) * 2,
+        lambda x: x.contiguous().view(-1) * 2,
+    ],
+)
+def test_inputs_may_have_another_layout_than_the_example(model):
+    s, transposed = fxs.Surgery(model, (torch.randn(8, 8),)), torch.randn(8, 8).T
+    assert_same(s.module()(transposed), model(transposed))
+    s.apply(fxs.rule(pattern=lambda x: x * 2)(lambda x: x + x))
+    assert s.verify(inputs=(transposed,)).ok
+
+
+def test_a_written_input_may_have_another_layout_but_no_twin():
+    def model(a, b):
+        a.add_(b)
+        return b * 2
+
+    module = fxs.Surgery(model, (torch.zeros(2, 3), torch.zeros(2, 3))).module()
+    a, b = torch.zeros(3, 2).T, torch.randn(2, 3)
+    module(a, b)
+    assert torch.equal(a, b)
+    with pytest.raises(fxs.SurgeryError, match="writes to 'a', and 'b' is the same memory"):
+        module(a, a)
+    assert torch.equal(a, b)

@@ -422,3 +422,16 @@ def test_running_out_of_memory_says_what_to_do_and_loses_nothing(measure, monkey
 def test_asking_for_a_gpu_that_is_not_there():
     with pytest.raises(fxs.SurgeryError, match=r"has no device.*cpu"):
         fxs.Surgery(torch.sin, (torch.ones(2),)).verify(device="cuda")
+
+
+@pytest.mark.parametrize(("least", "ok"), [(1, False), (3, True)])
+def test_a_replacement_that_is_wrong_only_at_size_one(least, ok):
+    shapes = [{0: torch.export.Dim("n", min=least)}]
+    s = fxs.Surgery(lambda x: x.mean(0).sin(), (torch.randn(4, 3),), dynamic_shapes=shapes)
+    s.apply(fxs.rule(pattern=lambda a: a.mean(0))(lambda a: a.squeeze(0).mean(0)))
+    s.apply(fxs.rule(pattern=lambda a: a.sin())(lambda a: -(-a).sin()))
+    report = s.verify()
+    assert report.ok == ok
+    assert [(f.step, "a size of 1, [1, 3]" in f.reason) for f in report.failures] == [(0, True)] * (
+        not ok
+    )

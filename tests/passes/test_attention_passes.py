@@ -183,3 +183,20 @@ def test_a_size_that_is_added_to_the_scores_is_no_bias():
     batch = {0: Dim("batch")}
     s = fxs.Surgery(model, tuple(torch.randn(3, 2, 5, 8)), dynamic_shapes=(batch,) * 3)
     assert not s.find(fuse_sdpa)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_is_causal_is_not_set_beside_a_scale_that_would_give_nan(scale):
+    def visible():
+        return torch.ones(6, 6, dtype=torch.bool).tril()
+
+    def spelled(q, k, v):
+        return (q @ k.mT * scale).masked_fill(~visible(), -torch.inf).softmax(-1) @ v
+
+    def masked(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, visible(), scale=scale)
+
+    for model, action in ((spelled, fuse_sdpa), (masked, simplify_attention)):
+        s = fxs.Surgery(model, tuple(torch.randn(3, 2, 4, 6, 8)))
+        assert not s.find(action)
+    assert "needs a positive one" in s.why_not(action).reason

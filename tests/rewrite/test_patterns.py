@@ -465,3 +465,11 @@ def test_a_module_is_replaced_through_its_selection():
     s.replace(s.select(module="first"), lambda x, gain: x * gain)
     x, module = torch.randn(4, 16), s.module()
     assert_same(module(x)[0], x * module.first.gain)
+
+
+def test_an_axis_may_be_used_again_after_a_reduction():
+    def pattern(a, d: int):
+        return a.sum(d).softmax(d)
+
+    s = fxs.Surgery(lambda x: x.sum(1).softmax(1), (torch.randn(2, 3, 4),))
+    assert len(s.find(fxs.rule(pattern=pattern)(pattern))) == 1

@@ -257,3 +257,16 @@ def test_a_replacement_may_call_a_custom_op():
     s.apply(for_sin(lambda x: sine(x)))
     assert count(s, "replacing_test.sine") == 1
     assert_same(reloaded(s)(X), X.sin() + 1)
+
+
+def test_a_shared_random_value_is_never_drawn_twice():
+    def noisy(a):
+        return a * torch.rand_like(a)
+
+    def model(x):
+        noise = torch.rand_like(x)
+        return x * noise, noise
+
+    again = fxs.rule(pattern=noisy, exclusive=False)(noisy)
+    assert "drawn twice" in fxs.Surgery(model, (torch.ones(4),)).why_not(again).reason
+    assert len(fxs.Surgery(noisy, (torch.ones(4),)).find(again)) == 1
