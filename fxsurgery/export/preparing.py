@@ -101,7 +101,5 @@ def isolated(program: Program) -> ExportedProgram:
     exported = program.exported()
     if program.range_constraints:
         mode = shims.scratch_mode(shims.fake_mode_of(program.graph))
-        for node in graphs.all_nodes(exported.graph_module):
-            if "val" in node.meta:
-                node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
+        graphs.rebuild_values(exported.graph_module, mode)
     return exported

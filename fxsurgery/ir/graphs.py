@@ -33,6 +33,13 @@ def all_nodes(graph_module: GraphModule) -> Iterator[Node]:
     return (node for _, nested in nested_graphs(graph_module) for node in nested.graph.nodes)
 
 
+def rebuild_values(graph_module: GraphModule, mode: shims.FakeTensorMode) -> None:
+    """Give every node its fake value anew in ``mode``, in nested graphs too."""
+    for node in all_nodes(graph_module):
+        if "val" in node.meta:
+            node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
+
+
 def returned(graph: fx.Graph) -> set[Node]:
     """The nodes whose value the graph returns, or a view of it."""
     found: set[Node] = set()

@@ -166,7 +166,7 @@ class Program:
             example = skeleton(self.calling.in_spec)
             if [type(argument) for argument in example[0]] != [tuple, dict]:
                 call = as_inputs(*args)
-        self.flat_inputs(call)
+        self.check_inputs(self.calling.flatten(*call))
         return call
 
     def flat_inputs(self, inputs: Inputs | None = None) -> list[Any]:

@@ -135,14 +135,14 @@ def size_text(size: Any) -> str:
 
 def with_dim_names(text: str, env: ShapeEnv | None) -> str:
     """Text about sizes, with each ``Dim``'s name for its symbol. A file does not keep them."""
-    if env is None:
+    if env is None or not env.source_name_to_debug_name:
         return text
     names: dict[str, str] = {}
     for symbol, sources in env.var_to_sources.items():
         for source in sources:
             # The root of a derived size has no axis of its own, and is a source of its own name.
             name = env.source_name_to_debug_name.get(source.name, source.name)
-            if name.isidentifier() and env.source_name_to_debug_name:
+            if name.isidentifier():
                 names.setdefault(str(symbol), name)
     return _renamed(text, names)
 

@@ -141,8 +141,7 @@ def _graph_copy(program: Program, mode: shims.FakeTensorMode) -> GraphModule:
             key: copy.copy(value) if isinstance(value, dict | list) else value
             for key, value in node.meta.items()
         }
-        if "val" in node.meta:
-            node.meta["val"] = shims.rebuilt_in(mode, node.meta["val"])
+    graphs.rebuild_values(graph_module, mode)
     return graph_module
 
 

@@ -138,9 +138,7 @@ class Splice:
         names = (f"spliced_graph_{index}" for index in itertools.count())
         name = next(name for name in names if not hasattr(self._module, name))
         copy = graphs.copy_graph_module(nested)
-        for node in graphs.all_nodes(copy):
-            if "val" in node.meta:
-                node.meta["val"] = shims.rebuilt_in(self._mode, node.meta["val"])
+        graphs.rebuild_values(copy, self._mode)
         self._module.add_module(name, copy)
         return name
 
