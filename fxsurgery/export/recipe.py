@@ -44,7 +44,7 @@ class Recipe:
             raise RecipeError(
                 f"It has {len(steps)} steps, and the limit is {MAX_STEPS}. Split it in two."
             )
-        for number, step in enumerate(steps, 1):
+        for number, step in enumerate(steps):
             with blaming(f"Step {number}"):
                 _check_json(step, MAX_DEPTH - 2)
                 _check_step(step)

@@ -39,7 +39,7 @@ def replay(scratch: Scratch, recipe: Recipe | str | os.PathLike[str], rules: Any
         )
     given = _by_name(rules)
     check_handed_in(recipe, given)
-    for number, entry in enumerate(recipe.steps, 1):
+    for number, entry in enumerate(recipe.steps):
         label = f"Step {number} ({title(entry)})"
         with blaming(f"{label} cannot be replayed, so nothing has changed"):
             step = _apply(scratch, entry, given)

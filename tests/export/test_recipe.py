@@ -325,7 +325,7 @@ def test_drift_is_reported_and_nothing_is_lost(entry, message):
     kept = s.apply(passes.decompose_sdpa)
     undone = s.apply(passes.cleanup)
     s.undo()
-    with pytest.raises(RecipeError, match=f"^Step 2 .* nothing has changed: .*{message}"):
+    with pytest.raises(RecipeError, match=f"^Step 1 .* nothing has changed: .*{message}"):
         s.replay(Recipe([{"own": "use_rms_norm"}, entry]), rules=OWN)
     assert (s.steps, s.undone, s.rules) == ((kept,), (undone,), {})
 

@@ -46,7 +46,7 @@ def nested(depth):
 
 SITE = {"rule": "rope", "module": "layers.0"}
 MISTAKES = [
-    (document({"pass": "fuse_rop"}), "Step 1: .*no built-in pass. Did you mean 'fuse_rope'"),
+    (document({"pass": "fuse_rop"}), "Step 0: .*no built-in pass. Did you mean 'fuse_rope'"),
     (document({"pas": "cleanup"}), 'exactly one of "pass", .* but found "pas"'),
     (document("cleanup"), r'as in \{"pass": "cleanup"\}'),
     (document({"pass": "cleanup", "witin": "a"}), "Did you mean 'within'"),
