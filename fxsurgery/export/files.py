@@ -19,6 +19,7 @@ from fxsurgery.export import aoti, checking, pte, source
 from fxsurgery.export.portable import made_portable
 from fxsurgery.export.preparing import require_resolved_weights, with_plain_outputs
 from fxsurgery.export.pte import to_edge
+from fxsurgery.ir import guards
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.pt2 import Outputs
 
@@ -62,6 +63,8 @@ def save(
         checking.require_checkable(program, kind, portable=portable)
     elif check is None and backend == "xnnpack":
         check = _can_check_delegate(program)
+    if program.guards and kind in ("pte", "aoti"):
+        _warn_of_guards(program, path)
     with _replacing(path) as scratch:
         if kind == "source":
             weights = scratch.with_suffix(".safetensors")
@@ -100,6 +103,16 @@ def _can_check_delegate(program: Program) -> bool:
         )
         return False
     return True
+
+
+def _warn_of_guards(program: Program, path: Path) -> None:
+    needs = " and ".join(guards.with_names(guard, program.user_inputs) for guard in program.guards)
+    warnings.warn(
+        f"{path.name} is right only while {needs}, and its runtime does not check that. Check it "
+        "before each call, or capture the model with those sizes static.",
+        SurgeryWarning,
+        stacklevel=4,
+    )
 
 
 def write_whole(path: str | os.PathLike[str], content: bytes) -> Path:

@@ -13,7 +13,7 @@ from torch.export.graph_signature import OutputKind
 from fxsurgery.errors import ExportError
 from fxsurgery.export import portable
 from fxsurgery.export.preparing import children, require_plain_weights, with_plain_outputs
-from fxsurgery.ir import guards, nodes, shims
+from fxsurgery.ir import guards, nodes
 from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
@@ -114,7 +114,8 @@ def _text(
     for name, key in keys.items():
         printer.bind(program.nodes[name], f"w[{key!r}]")
     inputs = [printer.declare(node) for node in program.user_inputs]
-    body = [*_preamble(program, printer), *printer.statements(program.graph)]
+    body = [*_preamble(program, printer), *_size_checks(program, printer, inputs)]
+    body += printer.statements(program.graph)
     body += ["", *_epilogue(program, printer)]
     own = "self"
     while own in program.calling.names:
@@ -122,7 +123,7 @@ def _text(
     parameters, arguments = _signature(program, printer)
     return _MODULE.format(
         mark=_MARK,
-        about="\n".join(_about(program, inputs)),
+        about=comment(program.name),
         imports="\n".join(_imports(program, printer)),
         tied=_table(tied),
         strides=_table(strides),
@@ -133,16 +134,6 @@ def _text(
         inputs=", ".join(["self", *inputs]),
         body=textwrap.indent("\n".join(body), " " * 8),
     )
-
-
-def _about(program: Program, inputs: list[str]) -> list[str]:
-    env = shims.fake_mode_of(program.graph).shape_env
-    lines = [program.name]
-    for size, limits in program.range_constraints.items():
-        name = shims.with_dim_names(str(size), env)
-        lines.append(f"Valid for {limits.lower} <= {name} <= {limits.upper}")
-    lines += [f"Valid while {guards.with_names(guard, inputs)}" for guard in program.guards]
-    return list(map(comment, lines))
 
 
 def _imports(program: Program, printer: Printer) -> list[str]:
@@ -203,6 +194,15 @@ def _preamble(program: Program, printer: Printer) -> list[str]:
     placed = next((n for n in tensors if nodes.value_of(n).device == program.device), None)
     device = repr(str(program.device)) if placed is None else f"{printer.value(placed)}.device"
     return [*lines, f"device = {device}"]
+
+
+def _size_checks(program: Program, printer: Printer, inputs: list[str]) -> list[str]:
+    declared = guards.of_declared(program.user_inputs, program.range_constraints)
+    lines = []
+    for guard in (*declared, *program.guards):
+        code = printer.condition(guards.with_names(guard, inputs))
+        lines += [f"if not ({code}):", f"    raise ValueError({f'The model needs {code}'!r})"]
+    return lines
 
 
 def _epilogue(program: Program, printer: Printer) -> list[str]:

@@ -258,6 +258,11 @@ def _export_failure(name: str, error: Exception, inputs: Inputs) -> str:
         advice = "It was given no example inputs: pass them as Surgery(model, (x, ...))."
     elif "data-dependent" in text:
         advice = "Python cannot branch on a tensor's values: use torch.cond or torch.where."
+    elif "satisfy the generated guard" in text and "Suggested fixes" not in text:
+        advice = (
+            "It cannot prove the condition below for the whole range. Declare that size as "
+            "Dim.DYNAMIC(min=..., max=...), and each call is checked for it instead."
+        )
     elif "dynamic_shapes" in text or "Constraints violated" in text:
         advice = "Correct dynamic_shapes as torch suggests; an example size must be 2 or more."
     elif "Cache" in text:

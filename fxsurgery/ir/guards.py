@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,13 +52,41 @@ def of_exported(exported: ExportedProgram, calling: Calling) -> tuple[str, ...]:
 
 def of_traced(inputs: Sequence[Node]) -> tuple[str, ...]:
     """The guards that the fake values of a graph's inputs remember."""
+    return shims.recorded_guards(_sizes(inputs))
+
+
+def of_declared(inputs: Sequence[Node], ranges: Mapping[Any, Any]) -> list[str]:
+    """As guards, what the dynamic sizes were declared to be: in range, and tied to each other."""
+    sizes = {name: shims.expression(size) for name, size in _sizes(inputs).items()}
+    dynamic = [(name, size) for name, size in sizes.items() if hasattr(size, "free_symbols")]
+    spelled: dict[str, str] = {}
+    found = []
+    for name, size in sorted(dynamic, key=lambda pair: not pair[1].is_Symbol):
+        offset, term = size.as_coeff_Add()
+        factor, root = term.as_coeff_Mul()
+        if all(str(symbol) in spelled for symbol in size.free_symbols):
+            found.append(f"{name} == {shims.as_python(size, spelled)}")
+            continue
+        if root.is_Symbol:
+            spelled[str(root)] = name if size == root else f"(({name} - {offset}) // {factor})"
+            if factor != 1:
+                found.append(f"{name} % {factor} == {offset % factor}")
+        limits = ranges.get(size)
+        if limits is not None and limits.lower > 2:  # Export lets 0 and 1 through a minimum of 2.
+            found.append(f"{name} >= {limits.lower}")
+        if limits is not None and limits.upper.is_Integer:
+            found.append(f"{name} <= {limits.upper}")
+    return found
+
+
+def _sizes(inputs: Sequence[Node]) -> dict[str, Any]:
     sizes: dict[str, Any] = {}
     for index, value in enumerate(map(nodes.value_of, inputs)):
         if isinstance(value, torch.Tensor):
             sizes |= {f"inputs[{index}].size()[{axis}]": n for axis, n in enumerate(value.shape)}
         else:
             sizes[f"inputs[{index}]"] = value
-    return shims.recorded_guards(sizes)
+    return sizes
 
 
 def for_export(guards: Sequence[str], calling: Calling) -> list[str]:

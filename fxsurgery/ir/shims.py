@@ -1,4 +1,4 @@
-"""PyTorch's private names, gathered here so that a new release breaks no other file."""
+"""PyTorch's private names, gathered here so that a new release breaks few other files."""
 
 from __future__ import annotations
 
@@ -356,17 +356,22 @@ def set_guards(exported: Any, guards: Sequence[str]) -> None:
     exported._guards_code = list(guards)
 
 
-def recorded_guards(sizes: Mapping[str, Any]) -> tuple[str, ...]:
-    """The guards that concern ``sizes`` alone, as Python text with their keys for their symbols."""
+def as_python(expr: Any, names: Mapping[str, str]) -> str:
+    """An expression of sizes as Python text, with ``names`` for its symbols."""
     from torch.utils._sympy.printers import PythonPrinter
 
+    return _renamed(PythonPrinter().doprint(expr), names)
+
+
+def recorded_guards(sizes: Mapping[str, Any]) -> tuple[str, ...]:
+    """The guards that concern ``sizes`` alone, as Python text with their keys for their symbols."""
     dynamic = {name: size.node for name, size in sizes.items() if isinstance(size, torch.SymInt)}
     if not dynamic:
         return ()
     env = next(iter(dynamic.values())).shape_env
     names = {str(node.expr): name for name, node in reversed(dynamic.items())}
     return tuple(
-        _renamed(PythonPrinter().doprint(guard), names)
+        as_python(guard, names)
         for guard in (env.replace(recorded.expr) for recorded in env.guards)
         if guard.free_symbols and all(str(symbol) in names for symbol in guard.free_symbols)
     )

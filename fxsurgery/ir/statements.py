@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import keyword
 import math
@@ -20,7 +21,10 @@ from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.interpreter import retargeted
 from fxsurgery.ir.shims import HigherOrderOperator, OpOverload
 
-_RESERVED = "aten complex device expect float getattr math operator self slice torch w"
+_RESERVED = (
+    "ValueError abs aten bool complex device expect float getattr int len math max min operator "
+    "round self slice torch w"
+)
 _MODULES = {"operator": operator, "math": math, "torch": torch}
 _LINE_WIDTH = 88
 
@@ -134,6 +138,15 @@ class Printer:
                 self.modules.add(alias)
                 return f"{alias}.{name}"
         raise _unprintable(target)
+
+    def condition(self, guard: str) -> str:
+        """A guard on one line. Its text is PyTorch's own, or was vetted as arithmetic."""
+        tree = ast.parse(guard, mode="eval")
+        names = {part.id for part in ast.walk(tree) if isinstance(part, ast.Name)}
+        if names - self._taken:
+            raise _unprintable(guard)
+        self.modules |= names & _MODULES.keys()
+        return ast.unparse(tree)
 
     def value(self, value: Any) -> str:
         if isinstance(value, Node):

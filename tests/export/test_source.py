@@ -1,6 +1,7 @@
 """Programs written out as Python run, and the model's text stays text."""
 
 import ast
+import itertools
 import runpy
 
 import pytest
@@ -101,15 +102,57 @@ def test_inputs_that_the_code_is_not_valid_for_are_refused(tmp_path):
             model(*inputs)
 
 
-def test_the_limits_on_sizes_are_stated_in_the_codes_own_names(tmp_path):
-    def model(x, y):
-        return x + 1, y * 2 if y.shape[0] != 12 else y
+N = Dim("n", min=3, max=5)
+SIZES = range(2, 13)
 
-    sizes = ({0: Dim("rows", min=2, max=64)}, {0: Dim.AUTO})
-    s = fxs.Surgery(model, (torch.ones(4), torch.ones(8)), dynamic_shapes=sizes)
-    text = s.save(tmp_path / "m.py").read_text()
-    assert "# Valid for 2 <= rows <= 64\n" in text and "# f32[rows]\n" in text
-    assert "# Valid while y.size()[0] != 12\n" in text
+
+def uneven(x, y):
+    return x.sum() + (y.sin() if y.shape[0] % 2 else y.cos())
+
+
+def plain(max, y):
+    return max.sum() + y
+
+
+def rooted(max, y):
+    return max.sum() + (y if min(y.shape[0], 8) ** 0.5 < 2.5 else -y)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.parametrize(
+    ("model", "example", "dims", "valid"),
+    [
+        (plain, (4, 4), (N, N), [(3, 3), (4, 4), (5, 5)]),
+        (plain, (9, 4), (2 * N + 1, N), [(7, 3), (9, 4), (11, 5)]),
+        (plain, (9, 3), (2 * N + 1, N - 1), [(7, 2), (9, 3), (11, 4)]),
+        (plain, (3, 8), (N - 1, 2 * N), [(2, 6), (3, 8), (4, 10)]),
+        (uneven, (2, 3), (None, Dim.DYNAMIC(max=8)), [(2, 3), (2, 5), (2, 7)]),
+        (rooted, (2, 3), (None, Dim.AUTO), [(2, n) for n in range(2, 7)]),
+    ],
+)
+def test_only_the_sizes_that_were_traced_for_are_taken(
+    model, example, dims, valid, from_file, tmp_path
+):
+    shapes = tuple({0: dim} for dim in dims)
+    s = fxs.Surgery(model, tuple(map(torch.ones, example)), dynamic_shapes=shapes)
+    source = written(fxs.Surgery(s.save(tmp_path / "m.pt2")) if from_file else s, tmp_path)
+    for sizes in itertools.product(SIZES, SIZES):
+        inputs = [torch.randn(size) for size in sizes]
+        if sizes in valid:
+            assert_same(source(*inputs), model(*inputs))
+        else:
+            with pytest.raises(ValueError, match=r"must be|needs .*size\(\)\[0\]"):
+                source(*inputs)
+
+
+def test_a_dynamic_integer_is_checked_and_sizes_keep_their_names(tmp_path):
+    shapes = ({0: Dim("rows", max=64)}, Dim.AUTO)
+    s = fxs.Surgery(lambda x, n: x * n if n % 2 else x, (torch.ones(4), 3), dynamic_shapes=shapes)
+    source = written(s, tmp_path)
+    assert source(torch.ones(1), 5) == 5
+    with pytest.raises(ValueError, match="needs n % 2"):
+        source(torch.ones(4), 4)
+    assert "# f32[rows]\n" in (tmp_path / "m.py").read_text()
 
 
 def test_a_failure_keeps_both_old_files(tmp_path, monkeypatch):

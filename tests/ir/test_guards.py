@@ -1,5 +1,7 @@
 """A branch that tracing took on a dynamic size is never taken for other sizes."""
 
+import warnings
+
 import pytest
 import torch
 from torch.export import Dim
@@ -34,6 +36,27 @@ def test_in_a_captured_model_and_in_its_file(tmp_path):
     s = captured()
     assert_guarded(s)
     assert_guarded(fxs.Surgery(s.save(tmp_path / "m.pt2")))
+
+
+@pytest.mark.parametrize(("name", "backend"), [("m.pte", None), ("m.pt2", "aotinductor")])
+def test_a_file_that_cannot_check_says_so_before_it_is_written(name, backend, tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fxs.SurgeryWarning)
+        with pytest.raises(fxs.SurgeryWarning, match=rf"{name} is right only while .*x.size.*% 2"):
+            captured().save(tmp_path / name, backend=backend)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_condition_that_cannot_be_proved_leads_to_a_dim_that_keeps_it():
+    def model(x):
+        return x.sin() if x.shape[0] ** 2 % 5 else x.cos()
+
+    with pytest.raises(fxs.CaptureError, match=r"(?s)Dim\.DYNAMIC\(min=.*% 5"):
+        fxs.Surgery(model, (X,), dynamic_shapes=({0: Dim("n", max=64)},))
+    module = fxs.Surgery(model, (X,), dynamic_shapes=({0: Dim.DYNAMIC(max=64)},)).module()
+    assert_same(module(EVEN), EVEN.sin())
+    with pytest.raises(fxs.SurgeryError, match="% 5"):
+        module(ODD)
 
 
 def test_after_a_foreign_pass():
