@@ -6,10 +6,11 @@ from importlib.metadata import version
 import pytest
 import torch
 
+import fxsurgery as fxs
 from fxsurgery import passes
 from fxsurgery.ir import nodes
 from tests.passes.support import BF16, sqnr
-from tests.support import assert_same, family_surgery, reloaded
+from tests.support import assert_same, family_surgery, hugging_face, reloaded
 
 FAMILIES = ("Llama", "Qwen3", "Gemma", "Mistral", "GPT2", "Bert", "ViT", "T5")
 # Matches in two layers, in the order of FAMILIES. T5 has two in its encoder and two in its decoder.
@@ -74,6 +75,27 @@ def test_the_passes_in_turn(family):
         else:
             assert_same(outputs(s), before)
     assert_same(outputs(s, reloaded(s)), outputs(s))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "GPT2", "Bert"])
+def test_a_padded_batch_of_any_size(family, device):
+    def batch(rows, length):
+        ids = torch.randint(3, 96, (rows, length), device=device)
+        mask = torch.ones_like(ids)
+        mask[0, length // 2 :] = 0
+        return {"input_ids": ids, "attention_mask": mask}
+
+    model, example = hugging_face(family)[0].to(device), batch(2, 12)
+    sizes = {0: torch.export.Dim.DYNAMIC(max=8), 1: torch.export.Dim.DYNAMIC(max=64)}
+    s = fxs.Surgery(model, example, dynamic_shapes=dict.fromkeys(example, sizes))
+    for name in LOSSLESS:
+        step = s.apply(passes.BUILTIN[name])
+        assert len(step.matches) == ALONE[name][FAMILIES.index(family)], step
+    assert s.apply(passes.fuse_epilogue).matches
+    for given in (batch(3, 7), batch(5, 64)):
+        with torch.no_grad():
+            assert_same(s.module()(**given)[0], model(**given)[0])
 
 
 def moves_memory(node):
