@@ -205,11 +205,13 @@ ENCODERS: dict[str, Callable[[], tuple[Any, Tensor]]] = {
 def encoders() -> None:
     for title, make in ENCODERS.items():
         model, given = make()
+        s, peer = fxs.Surgery(model, (given,)), compiled(model, given)
+        compare(title, model, given, {"torch.compile": peer, "optimize()": optimized(s, given)}, {})
         calls = {
-            "torch.compile": compiled(model, given),
-            "optimize()": optimized(fxs.Surgery(model, (given,)), given),
+            "torch.compile": replayed(peer),
+            "optimize()": optimized(fxs.Surgery(s.original), given, cuda_graph=True),
         }
-        compare(title, model, given, calls, {})
+        compare(f"{title}, as CUDA graphs but for eager", model, given, calls, {})
 
 
 def compiled_encoder(title: str) -> Callable[[], Tensor]:
