@@ -14,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float16, Float32
 from cutlass.cute import TensorSSA
 
-from . import cutedsl_ptx as ptx
+from .gemm.cutedsl import cutedsl_ptx as ptx
 
 Operand = Any  # a fragment or a number
 LOG2_E = math.log2(math.e)

@@ -1,13 +1,17 @@
 """The one place where kernels are launched, and what launchers ask about the device.
 
-A launcher's ``prepare`` decides everything that follows from its operands' sizes, strides, dtypes
-and alignment, and returns a ``Fill``. That takes any tensors which agree with them in all four, and
-reads only their addresses, so a call costs the host little more than the launch itself.
+A kernel's ``prepare`` decides everything that follows from its operands' sizes, strides, dtypes
+and alignment, and returns a ``Launcher``. That takes any tensors which agree with them in all four,
+and reads only their addresses. Bound to some addresses (``bind``), it is one call into C.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
+import sys
+import threading
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,12 +20,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Fill = Callable[..., None]
+Launcher = Callable[..., None]
+Bound = Callable[[], object]
 Sizes = Sequence[Any]  # of int, or of SymInt while tracing
 
 # Six bfloat16 products stand for one of float32: as accurate, and on the tensor cores.
 FLOAT32_PRECISION = "bf16x6"
 
+_THREAD = threading.local()
 _TRACING: ContextVar[bool] = ContextVar("tracing_kernels", default=False)
 
 
@@ -44,6 +50,13 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
+def is_profiled() -> bool:
+    """Whether a profiler such as Proton is listening to Triton's launches."""
+    knobs = sys.modules.get("triton.knobs")
+    hook = knobs and knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
 class Launch:
     """A kernel with everything fixed but its tensors, which come first in its signature.
 
@@ -53,56 +66,99 @@ class Launch:
     def __init__(self, kernel: Any, grid: Sizes, *scalars: Any, **options: Any) -> None:
         self.kernel, self.scalars, self.options = kernel, scalars, options
         self.grid = (*grid, 1, 1)[:3]
-        self._again: Fill | None = None
+        self._compiled: Any = None
 
     def __call__(self, *tensors: Any) -> None:
-        if self._again is not None:
-            self._again(tensors)
+        if self._compiled is not None and not is_profiled():
+            self._compiled.run(*self._arguments(tensors))
         elif _TRACING.get():
             # Inductor would take other options for arguments of the kernel.
             options = {k: v for k, v in self.options.items() if k in ("num_warps", "num_stages")}
             torch.library.wrap_triton(self.kernel)[self.grid](*tensors, *self.scalars, **options)
         elif compiled := self.kernel[self.grid](*tensors, *self.scalars, **self.options):
-            self._again = self._repeater(compiled, tensors)  # The interpreter returns nothing.
+            self._device = torch.cuda.current_device()  # The interpreter returns nothing.
+            self._compiled = compiled
 
-    def _repeater(self, compiled: Any, example: Sequence[Any]) -> Fill:
-        from triton import knobs
+    def bind(self, *tensors: Any) -> Bound | None:
+        if self._compiled is None:
+            return None
+        return _innermost_call(self._compiled.run, self._arguments(tensors))
 
-        grid, scalars, device = self.grid, self.scalars, torch.cuda.current_device()
-        run, watched, runtime = compiled.run, compiled[grid], knobs.runtime
-        unwatched = (compiled.function, compiled.packed_metadata, None, None, None)
-        # Given a tensor and not its address, Triton asks the driver whose memory it is.
-        pointers = [index for index, each in enumerate(example) if isinstance(each, Tensor)]
+    def _arguments(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        compiled = self._compiled
+        return (
+            *self.grid, current_stream(self._device), compiled.function, compiled.packed_metadata,
+            None, None, None,
+            # Given a tensor and not its address, Triton asks the driver whose memory it is.
+            *[each.data_ptr() if isinstance(each, Tensor) else each for each in tensors],
+            *self.scalars,
+        )  # fmt: skip
 
-        def again(tensors: Sequence[Any]) -> None:
-            arguments = [*tensors, *scalars]
-            for index in pointers:
-                arguments[index] = arguments[index].data_ptr()
-            hook = runtime.launch_enter_hook
-            if getattr(hook, "calls", hook):  # A profiler such as Proton is listening.
-                watched(*arguments)
-            else:
-                run(*grid, current_stream(device), *unwatched, *arguments)
 
-        return again
+def _innermost_call(launcher: Any, arguments: Sequence[Any]) -> Bound | None:
+    """The call into C that Triton's Python launcher would make, with TMA descriptors encoded.
+
+    Its arguments differ between releases, so a copy of the launcher is run and its call caught.
+    """
+    per_launch_state = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
+    if any(getattr(launcher, name, 0) for name in per_launch_state):
+        return None
+    caught: list[Bound] = []
+
+    def catching(function: Any) -> Launcher:
+        return lambda *args: caught.append(functools.partial(function, *args))
+
+    spy, launch = copy.copy(launcher), getattr(launcher, "launch", None)
+    if isinstance(launch, types.BuiltinFunctionType):
+        spy.launch = catching(launch)
+    elif isinstance(launch, types.FunctionType) and "launcher" in launch.__code__.co_freevars:
+        cells = dict(zip(launch.__code__.co_freevars, launch.__closure__ or (), strict=True))
+        cells["launcher"] = types.CellType(catching(cells["launcher"].cell_contents))
+        closure = tuple(cells.values())
+        spy.launch = types.FunctionType(launch.__code__, launch.__globals__, closure=closure)
+    else:
+        return None
+    spy(*arguments)
+    return caught[0]
+
+
+def bind(launcher: Launcher, *tensors: Any) -> Bound | None:
+    """What a launcher that has run would do with these addresses, on the current stream.
+
+    The result holds no tensor. It is None where the launcher also allocates or calls PyTorch.
+    """
+    return launcher.bind(*tensors) if hasattr(launcher, "bind") else None
+
+
+class Passing:
+    """A launcher that gets ``arrange(*tensors)``: some of them, views of them or descriptors."""
+
+    def __init__(self, arrange: Callable[..., Sequence[Any]], launcher: Launcher) -> None:
+        self._arrange, self._launcher = arrange, launcher
+
+    def __call__(self, *tensors: Any) -> None:
+        self._launcher(*self._arrange(*tensors))
+
+    def bind(self, *tensors: Any) -> Bound | None:
+        return bind(self._launcher, *self._arrange(*tensors))
 
 
 def do_nothing(*_: Any) -> None:
-    """The ``Fill`` of an empty result."""
+    """The ``Launcher`` of an empty result."""
 
 
 def rearranging(
-    arrange: Callable[..., Sequence[Any]], prepare: Callable[..., Fill], *tensors: Any
-) -> Fill:
+    arrange: Callable[..., Sequence[Any]], prepare: Callable[..., Launcher], *tensors: Any
+) -> Launcher:
     """Prepare for ``arrange(*tensors)``. Where that gives views, later calls need not make them."""
     arranged = arrange(*tensors)
-    fill = prepare(*arranged)
+    launcher = prepare(*arranged)
     if not _TRACING.get() and all(
         new is old or new.data_ptr() == old.data_ptr()
         for new, old in zip(arranged, tensors, strict=True)
     ):
-        return fill
-    return lambda *given: fill(*arrange(*given))
+        return launcher
+    return lambda *given: launcher(*arrange(*given))
 
 
 def allocator(example: Tensor) -> Callable[[], Tensor]:
@@ -118,35 +174,28 @@ def allocator(example: Tensor) -> Callable[[], Tensor]:
     )
 
 
-def filling(example: Tensor, fill: Fill) -> Callable[..., Tensor]:
-    """A function of the operands that returns a new tensor like ``example``, filled."""
-    new = allocator(example)
+def through_dense(prepare: Callable[..., Launcher], out: Tensor, *operands: Any) -> Launcher:
+    """Write a contiguous tensor in place of ``out``, and copy that."""
+    example = out.new_empty(out.shape)
+    new, launcher = allocator(example), prepare(example, *operands)
 
-    def run(*operands: Any) -> Tensor:
-        fill(out := new(), *operands)
-        return out
+    def launch(out: Tensor, *operands: Any) -> None:
+        launcher(dense := new(), *operands)
+        out.copy_(dense)
 
-    return run
-
-
-def through_dense(prepare: Callable[..., Fill], out: Tensor, *operands: Any) -> Fill:
-    """Fill a contiguous tensor in place of ``out``, and copy that."""
-    dense = out.new_empty(out.shape)
-    run = filling(dense, prepare(dense, *operands))
-
-    def fill(out: Tensor, *operands: Any) -> None:
-        out.copy_(run(*operands))
-
-    return fill
+    return launch
 
 
-def describer(example: Tensor, block: Sequence[int]) -> Callable[[Tensor], Any]:
+def descriptor_factory(example: Tensor, block: Sequence[int]) -> Callable[[Tensor], Any]:
     """Makes TMA descriptors that read a tensor's memory as ``example`` reads its own."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     fields = {**vars(TensorDescriptor.from_tensor(example, list(block))), "base": None}
 
     def describe(tensor: Tensor) -> Any:
+        if tensor.is_cuda and not hasattr(_THREAD, "has_context"):
+            # Encoding a descriptor needs a context, which only a runtime call gives a new thread.
+            _THREAD.has_context = torch.cuda.mem_get_info(tensor.device)
         descriptor = object.__new__(TensorDescriptor)  # Its checks have passed on the example.
         vars(descriptor).update(fields, base=tensor)
         return descriptor

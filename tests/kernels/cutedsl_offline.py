@@ -11,8 +11,8 @@ import torch
 
 from fxsurgery.epilogue.cutedsl_printer import print_cutedsl
 from fxsurgery.epilogue.text import parse
-from fxsurgery.kernels.cutedsl_launch import compile_plan
-from fxsurgery.kernels.cutedsl_plan import Signature, choose_plan
+from fxsurgery.kernels.gemm.cutedsl.cutedsl_launch import compile_plan
+from fxsurgery.kernels.gemm.cutedsl.cutedsl_plan import Signature, choose_plan
 from tests.epilogue.support import random_epilogue
 from tests.kernels.cutedsl_cases import BF16, CASES, F16, F32, every_operation
 

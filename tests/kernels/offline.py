@@ -8,8 +8,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from fxsurgery.kernels import attention_launch, rowwise_launch
+from fxsurgery.kernels.attention import attention_launch
+from fxsurgery.kernels.decode import linear_launch, overlap
+from fxsurgery.kernels.gemm import experts
 from fxsurgery.kernels.launch import Launch
+from fxsurgery.kernels.rowwise import rowwise_launch
 from fxsurgery.ops.launching import forget_prepared
 
 
@@ -30,6 +33,9 @@ def compiling_for(capability):
     with (
         mock.patch.object(Launch, "__call__", compile_only),
         mock.patch.object(attention_launch, "is_hopper", lambda _: capability == 90),
+        mock.patch.object(linear_launch, "is_hopper", lambda _: capability == 90),
+        mock.patch.object(experts, "is_hopper", lambda _: capability == 90),
+        mock.patch.object(overlap, "is_hopper", lambda _: capability == 90),
         mock.patch.object(rowwise_launch, "is_hopper", lambda _: capability == 90),
     ):
         yield compiled

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxsurgery import ops
+from tests.kernels import support
 from tests.kernels.support import (
     DEVICE,
     DTYPES,
@@ -24,7 +25,7 @@ pytestmark = runs_kernels
 
 @pytest.fixture(params=["hopper", "portable"])
 def each_path(request, monkeypatch):
-    from fxsurgery.kernels import attention_launch
+    from fxsurgery.kernels.attention import attention_launch
 
     if not INTERPRETED and request.param == "hopper":
         return
@@ -68,7 +69,7 @@ def test_grouped_heads_and_batches(each_path):
 
 
 def test_more_heads_than_one_band(monkeypatch):
-    from fxsurgery.kernels import attention_plan
+    from fxsurgery.kernels.attention import attention_plan
 
     monkeypatch.setattr(attention_plan, "L2_BYTES_FOR_KEYS", 3 * 71 * 32 * 2)
     check(*qkv(71, 71, batch=2, heads=2), None, True)
@@ -212,3 +213,30 @@ def test_new_lengths_compile_nothing(monkeypatch):
     for length in (17, 128, 1001, 4096):
         ops.attention(*qkv(length, length, 64), None, True)
     assert not compiled
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "behind", "ahead"),
+    [
+        (203, 203, 70, 0),
+        (203, 260, 9, 131),
+        (150, 70, 0, 0),
+        (3, 700, None, 600),
+        (130, 130, 200, None),
+    ],
+)
+def test_a_band(queries, keys, behind, ahead):
+    query, key = normal(1, 2, queries, 16), normal(1, 1, keys, 16)
+    support.check(ops.structured_attention, query, key, key, None, behind, ahead)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("queries", "additive"), [(77, False), (77, True), (2, False)])
+def test_a_cap_and_sinks_with_padding(dtype, queries, additive):
+    query, key = normal(2, 4, queries, 24, dtype=dtype), normal(2, 2, 530, 24, dtype=dtype)
+    mask = torch.arange(530, device=DEVICE) >= torch.tensor([0, 140], device=DEVICE).view(
+        2, 1, 1, 1
+    )
+    mask = mask.float().log() if additive else mask
+    sinks = normal(4, 1, 1, dtype=dtype) + 3
+    support.check(ops.structured_attention, query, key, key, mask, None, 450, 0.7, 2.5, sinks)

@@ -1,13 +1,17 @@
 """The kernels compile with no GPU, to the instructions that their speed and rounding rely on."""
 
+import re
+
 import pytest
 import torch
 
 from fxsurgery import ops
+from fxsurgery.passes.weights.grids import Format, nearest
 
 pytest.importorskip("triton")
 
 from tests.kernels.offline import compiling_for
+from tests.ops.test_definitions import examples
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 
@@ -21,6 +25,12 @@ def ptx_of(op, *args, capability=90):
         op.kernel(*args)
     assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_MEMORY[capability]
     return "".join(kernel.asm["ptx"] for kernel in kernels)
+
+
+@pytest.mark.parametrize("name", ["dequantize", "packed_experts", "modulated_layer_norm"])
+def test_what_the_interpreter_runs_also_compiles(name):
+    """It lets a variable change its type in a branch or a loop, and the compiler does not."""
+    assert ".entry" in ptx_of(getattr(ops, name), *examples()[name])
 
 
 @pytest.mark.parametrize(("size", "mask_dtype"), [(64, torch.bool), (256, torch.float32)])
@@ -58,8 +68,72 @@ def test_norm_and_rope_load_16_bytes_at_a_time():
     assert "ld.global.v4" in ptx_of(ops.rope, heads, empty(9, 64), empty(9, 64))
 
 
+def test_group_norm_loads_16_bytes_of_channels_at_a_time():
+    x = empty(2, 512, 32, 32).contiguous(memory_format=torch.channels_last)
+    ptx = ptx_of(ops.group_norm_silu, x, empty(512), empty(512), 32, 1e-5)
+    assert all("ld.global.v4" in launch for launch in ptx.split(".entry")[1:])
+
+
 @pytest.mark.parametrize(("dtype", "capability"), [(torch.float8_e4m3fn, 89), (torch.int8, 80)])
 def test_scaled_linear_uses_tensor_cores_before_hopper(dtype, capability):
     codes, scale = empty(64, 64, dtype=dtype), torch.ones(())
     args = (codes, scale, codes, scale, None, torch.float16, False)
     assert "mma.sync" in ptx_of(ops.scaled_linear, *args, capability=capability)
+
+
+@pytest.mark.parametrize(("rows", "capability"), [(1, 90), (16, 90), (16, 86)])
+def test_decode_linear_overlaps_with_its_neighbours_on_hopper(rows, capability):
+    weights, norm = [empty(4096, 4096), empty(1024, 4096)], ("after_cast", empty(4096), None, 1e-5)
+    args = (empty(rows, 4096), weights, [], "v1; return bf16 acc", *norm)
+    ptx = ptx_of(ops.decode_linear, *args, capability=capability)
+    assert "mma" in ptx if rows > 1 else "ld.global.b16" not in ptx
+    assert ("griddepcontrol.wait" in ptx) == ("prefetch.L2" in ptx) == (capability == 90)
+
+
+@pytest.mark.parametrize(("size", "capability"), [(64, 90), (256, 86)])
+def test_append_and_attend_overlaps_with_its_neighbours_on_hopper(size, capability):
+    new, cache, at = empty(1, 2, 1, size), empty(1, 2, 4096, size), torch.zeros(1).long()
+    rope, mask = (empty(size), empty(size)), empty(4096, dtype=torch.bool)
+    args = (empty(1, 8, 1, size), new, new, cache, cache, at, mask, at, at, None, *rope)
+    ptx = ptx_of(ops.append_and_attend, *args, "one_plus", *rope, 1e-6, capability=capability)
+    assert ptx.count("griddepcontrol.wait") == (2 if capability == 90 else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_largest_tile_of_decode_linear_fits(dtype):
+    x, weight = empty(16, 512, dtype=dtype), empty(2 * 12288, 512, dtype=dtype)
+    gated = "v1; t0 = mul(acc, acc2); return f32 t0"
+    assert "wgmma" in ptx_of(ops.decode_linear, x, [weight], [], gated, "layer", x[0], x[0], 1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "capability"), [(1, 90), (2000, 90), (2000, 86)])
+def test_experts_gather_their_rows_asynchronously(tokens, capability):
+    routed = empty(tokens, 2, dtype=torch.int64), empty(tokens, 2)
+    args = (empty(tokens, 512), empty(8, 1024, 512), empty(8, 512, 512), *routed, "silu")
+    ptx = ptx_of(ops.experts, *args, capability=capability)
+    assert "cp.async.cg" in ptx and ("wgmma" in ptx) == (tokens > 1 and capability == 90)
+
+
+def test_a_capped_window_uses_the_quick_tanh():
+    x = empty(1, 2, 512, 128)
+    args = (x, x, x, None, 100, 0, None, 30.0, empty(2, 1, 1))
+    assert "tanh.approx" in ptx_of(ops.structured_attention, *args)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_queries_and_keys_turn_16_bytes_at_a_time(interleaved):
+    heads, angles = [empty(1, 9, n, 128).transpose(1, 2) for n in (4, 2)], empty(2, 9, 64)
+    ptx = ptx_of(ops.rotary, heads, *angles, list(empty(2, 128)), interleaved)
+    assert "ld.global.v4" in ptx and "ld.global.b16" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("to", "rows", "capability"),
+    [("int4", 1, 90), ("int8", 1, 90), ("int4", 16, 86), ("fp8", 300, 90)],
+)
+def test_codes_are_read_16_bytes_at_a_time_and_not_converted_from_integers(to, rows, capability):
+    codes, scales = nearest(torch.ones(64, 4096).bfloat16(), Format(to, 64))
+    args = (empty(rows, 4096), [codes], [scales], [], "v1; t0 = mul(acc, acc2); return bf16 t0")
+    ptx = ptx_of(ops.packed_epilogue, *args, capability=capability)
+    assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", ptx) and ("mma" in ptx) == (rows > 1)
+    assert not re.search(r"cvt\.rn\.b?f(16|32)\.[su]\d", ptx)

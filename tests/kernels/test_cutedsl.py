@@ -10,8 +10,13 @@ import pytest
 import torch
 
 from fxsurgery.epilogue.expression import MOST_INPUTS, MOST_OUTPUTS
-from fxsurgery.kernels import cutedsl_launch
-from fxsurgery.kernels.cutedsl_plan import SHARED_BYTES, Signature, choose_grid, choose_plan
+from fxsurgery.kernels.gemm.cutedsl import cutedsl_launch
+from fxsurgery.kernels.gemm.cutedsl.cutedsl_plan import (
+    SHARED_BYTES,
+    Signature,
+    choose_grid,
+    choose_plan,
+)
 from tests.kernels.cutedsl_cases import BF16, F16, F32
 
 
@@ -53,7 +58,7 @@ def test_every_epilogue_has_a_plan_that_fits():
                 Signature(BF16, gated, kinds, (BF16,) * len(kinds), (F16,) * outputs, narrow)
             )
             assert plan.offsets.end <= SHARED_BYTES
-            assert plan.load_slots <= plan.patches
+            assert plan.load_slots <= plan.subtiles
             assert all(offset % 1024 == 0 for offset in plan.offsets[:4])  # for the swizzles
 
 
@@ -93,7 +98,7 @@ def unfit(monkeypatch):
     def ask(dtype=BF16, n=16, k=24, read=F32, written=torch.bool, gated=False):
         x, weight = torch.empty(3, 5, k, dtype=dtype), torch.empty(n, k, dtype=dtype)
         inputs = [torch.empty((), dtype=read)]
-        return cutedsl_launch.unfit(x, weight, inputs, ["scalar"], [written], gated)
+        return cutedsl_launch.check_operands(x, weight, inputs, ["scalar"], [written], gated)
 
     return ask
 

@@ -10,7 +10,7 @@ from fxsurgery.epilogue.cutedsl_printer import print_cutedsl
 from fxsurgery.epilogue.expression import OPERATIONS
 from fxsurgery.epilogue.reference import evaluate
 from fxsurgery.epilogue.text import parse
-from fxsurgery.kernels import cutedsl_launch
+from fxsurgery.kernels.gemm.cutedsl import cutedsl_launch
 from fxsurgery.kernels.launch import is_hopper
 from tests.epilogue.support import operands, random_epilogue
 from tests.kernels.cutedsl_cases import BF16, CASES, F16, F32, applying

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.gpu
 def block(call, x, weight, angles, mask):
     normed, total = call(ops.add_rms_norm, x, x, weight, 1e-5, "after_cast")
     heads = call(ops.rope, normed.unflatten(-1, (2, 64)).transpose(1, 2), angles, angles)
-    mixed = call(ops.attention, heads, heads, heads, mask).transpose(1, 2).flatten(2)
-    codes, scale = call(ops.gated_quantize, mixed, total, None, "silu", "fp8_e4m3,token")
+    attended = call(ops.attention, heads, heads, heads, mask).transpose(1, 2).flatten(2)
+    codes, scale = call(ops.gated_quantize, attended, total, None, "silu", "fp8_e4m3,token")
     return call(ops.scaled_linear, codes, scale, codes[0, :32], scale[0, :32], None, x.dtype)
 
 

@@ -8,12 +8,14 @@ from tests.kernels.support import (
     DTYPES,
     HALF,
     INTERPRETED,
+    assert_as_accurate,
     assert_identical,
     check,
     gpu_only,
     normal,
     run,
     runs_kernels,
+    widened,
 )
 
 pytestmark = runs_kernels
@@ -75,7 +77,7 @@ def test_saturation_and_non_finite_values(scaling):
 
 @gpu_only
 def test_the_sticky_bit_for_ada_changes_no_code(monkeypatch):
-    from fxsurgery.kernels import rowwise_launch
+    from fxsurgery.kernels.rowwise import rowwise_launch
 
     monkeypatch.setattr(rowwise_launch, "is_hopper", lambda _: False)
     x, scheme = normal(900, 256, dtype=torch.float32), "fp8_e4m3,static"
@@ -200,3 +202,56 @@ def test_past_two_to_the_31_elements():
     assert_quantizes((codes[-2:], scales[-2:]), product, None, scheme)
     del codes
     assert_identical(ops.gated(x.flatten(), x.flatten(), "silu")[-4096:], product[-1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_layer_norm_after_a_sum_and_with_modulation(dtype):
+    x, residual = normal(2, 3, 7, 101, dtype=dtype)
+    args = (x, residual, *normal(2, 101, dtype=dtype), 1e-5)
+    reference = ops.add_layer_norm.reference
+    for each in zip(
+        run(ops.add_layer_norm, *args), reference(*args), reference(*widened(args)), strict=True
+    ):
+        assert_as_accurate(*each)
+    scale, _, shift = normal(3, 1, 303, dtype=dtype).chunk(3, -1)
+    check(ops.modulated_layer_norm, x, scale, shift, 1e-6)
+    check(ops.modulated_layer_norm, x[:0], scale[:0], shift[:0], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32] if INTERPRETED else DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "groups", "layout"),
+    [
+        ((2, 6, 7, 5), 3, "contiguous"),
+        ((2, 30, 7, 5), 3, "channels last"),
+        ((1, 70, 131), 1, "contiguous"),
+        ((1, 10, 3, 19, 23), 2, "channels last"),
+        ((3, 4, 6, 5), 4, "gaps"),
+        ((3, 6), 2, "contiguous"),
+        ((0, 6, 3), 2, "contiguous"),
+    ],
+    ids=str,
+)
+def test_group_norm_silu(shape, groups, layout, dtype):
+    x = normal(*shape, dtype=dtype) + 30
+    if layout == "channels last":
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+    if layout == "gaps":
+        x = x[..., ::2, 1:]
+    weight, bias = normal(shape[1], 2, dtype=dtype).unbind(1)
+    result = check(ops.group_norm_silu, x, weight, bias, groups, 1e-5)
+    assert result.stride() == x.stride() or layout == "gaps"
+
+
+def test_group_norm_silu_keeps_nan_within_its_group():
+    x = normal(2, 6, 9)
+    x[1, 2, 4] = torch.nan
+    assert check(ops.group_norm_silu, x, None, None, 3, 1e-5).isnan().sum() == 2 * 9
+
+
+@gpu_only
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("shape", [(1, 128, 513, 511), (5, 320, 63, 65), (2, 2560, 7, 9)], ids=str)
+def test_group_norm_silu_at_the_sizes_of_diffusion_models(shape, layout):
+    x = normal(*shape).contiguous(memory_format=layout)
+    check(ops.group_norm_silu, x, *normal(2, shape[1]), 32, 1e-6)

@@ -17,6 +17,12 @@ from tests.kernels.support import (
 pytestmark = runs_kernels
 
 
+@pytest.fixture(autouse=True, params=["small", pytest.param("cublas", marks=gpu_only)])
+def _each_path(request, monkeypatch):
+    if request.param == "cublas":
+        monkeypatch.setattr("fxsurgery.kernels.gemm.scaled_matmul.SMALL_TERMS", 0)
+
+
 def operands(rows, outputs, terms, codes=CODES, scaling="token", weight_scaling="token"):
     return (
         *ops.quantize.reference(normal(*rows, terms), None, f"{codes},{scaling}"),

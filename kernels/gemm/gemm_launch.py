@@ -1,4 +1,4 @@
-"""Launch the Triton product of ``gemm.py`` around a generated epilogue."""
+"""Launch the Triton product of ``matmul.py`` around a generated epilogue."""
 
 from __future__ import annotations
 
@@ -10,25 +10,26 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
-from .gemm_tiles import hopper_tile, portable_tile
-from .generated import load
-from .launch import (
+from ..launch import (
     FLOAT32_PRECISION,
-    Fill,
     Launch,
+    Launcher,
+    Passing,
     ceil_div,
-    describer,
+    descriptor_factory,
     is_aligned,
     is_hopper,
     is_tracing,
     multiprocessors,
 )
+from .gemm_tiles import hopper_tile, portable_tile
+from .generated import load, numbered
 
 # Triton takes no descriptor inside a tuple, so each epilogue gets a kernel with a parameter for
 # each tensor.
 _ENTRY = """
 
-from fxsurgery.kernels.gemm import multiply
+from fxsurgery.kernels.gemm.matmul import multiply
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -51,8 +52,8 @@ def prepare(
     gated: bool,
     source: str,
     fast_accum: bool = True,
-) -> Fill:
-    """A ``Fill`` of x, the weight, the contiguous [M, N] outputs and the inputs, in that order.
+) -> Launcher:
+    """A ``Launcher`` of x, the weight, the contiguous [M, N] outputs and the inputs, in that order.
 
     The last stride of ``x`` and of each input is 1.
     """
@@ -75,10 +76,13 @@ def prepare(
         block = [depth, width] if transposed else [width, depth]
         if gated:
             stored, block = weight.unflatten(0, (2, columns)), [2, *block]
-        described = {0: describer(x, [tile.rows, depth]), 1: describer(stored, block)}
+        described = {
+            0: descriptor_factory(x, [tile.rows, depth]),
+            1: descriptor_factory(stored, block),
+        }
         for index, matrix in enumerate(matrices):
             if by_tma[index]:
-                described[2 + index] = describer(matrix, [tile.rows, tile.piece])
+                described[2 + index] = descriptor_factory(matrix, [tile.rows, tile.piece])
     else:
         tile = portable_tile(known(rows <= 64), x.itemsize)
 
@@ -94,24 +98,21 @@ def prepare(
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
-    def fill(*tensors: Tensor) -> None:
+    def with_descriptors(*tensors: Tensor) -> list[Any]:
         given = list(tensors)
         for index, describe in described.items():
             given[index] = describe(given[index])
-        launch(*given)
+        return given
 
-    return fill
+    return Passing(with_descriptors, launch)
 
 
 @functools.cache
 def _entry(source: str, kinds: tuple[str, ...], outputs: int, parts: int) -> Any:
-    def names(prefix: str, count: int) -> str:
-        return "".join(f"{prefix}{index}, " for index in range(count))
-
     entry = _ENTRY.format(
-        outputs=names("output", outputs),
-        inputs=names("input", len(kinds)),
-        steps=names("step", len(kinds)),
+        outputs=numbered("output", outputs),
+        inputs=numbered("input", len(kinds)),
+        steps=numbered("step", len(kinds)),
         kinds=kinds,
         parts=parts,
         sizes=_SIZES,

@@ -2,6 +2,7 @@
 
 On Hopper, aligned FP8 products with a bfloat16 result go to ``torch._scaled_mm``. The Triton
 kernel takes everything that it would refuse: int8, other results, any size and any strides.
+It takes small products too, since it costs the host a fifth as much.
 """
 
 # Triton gives annotations a meaning of its own, so kernels leave their tensors unannotated.
@@ -9,19 +10,31 @@ kernel takes everything that it would refuse: int8, other results, any size and 
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
-from .launch import Fill, Launch, ceil_div, do_nothing, filling, is_aligned, is_hopper, rearranging
+from ..launch import (
+    Launch,
+    Launcher,
+    ceil_div,
+    do_nothing,
+    is_aligned,
+    is_hopper,
+    is_tracing,
+    rearranging,
+)
 
 # Rows, columns and terms of a tile, warps, stages.
 HOPPER_TILE = (128, 128, 128, 8, 3)
 PORTABLE_TILE = (64, 128, 64, 4, 3)
+# Up to this many terms in a sum and elements in the result, a call of cuBLAS takes the host
+# longer than the Triton kernel takes the GPU.
+SMALL_TERMS, SMALL_OUTPUT = 512, 2**18
 
 
 # fmt: off
@@ -61,15 +74,15 @@ def scaled_matmul_kernel(
     tl.store(out, result.to(out.dtype.element_ty), in_rows & in_columns)
 
 
-def prepare(out: Tensor, fast_accum: bool, *operands: Any) -> Callable[..., Tensor]:
-    """A function from the codes, their scale, the weight, its scale and the bias to an ``out``."""
+def prepare(fast_accum: bool, out: Tensor, *operands: Any) -> Launcher:
+    """The operands are the codes, their scale, the weight, its scale and the bias."""
     if out.numel() == 0:
-        return filling(out, do_nothing)
+        return do_nothing
     matrices = _as_matrices(out, *operands)[1:]
     if out.dtype == torch.bfloat16 and _suits_scaled_mm(*matrices):
-        return _scaled_mm(out.shape, fast_accum, *matrices)
+        return _scaled_mm(fast_accum, *matrices)
     prepare_kernel = functools.partial(_prepare_kernel, fast_accum)
-    return filling(out, rearranging(_as_matrices, prepare_kernel, out, *operands))
+    return rearranging(_as_matrices, prepare_kernel, out, *operands)
 
 
 def _as_matrices(
@@ -87,7 +100,7 @@ def _prepare_kernel(
     weight: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
-) -> Fill:
+) -> Launcher:
     (rows, terms), columns = codes.shape, weight.shape[0]
     *tile, warps, stages = HOPPER_TILE if is_hopper(out.device) else PORTABLE_TILE
     return Launch(
@@ -100,31 +113,32 @@ def _prepare_kernel(
 
 
 def _scaled_mm(
-    shape: torch.Size,
     fast_accum: bool,
     codes: Tensor,
     scale: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
     _: Tensor | None,
-) -> Callable[..., Tensor]:
+) -> Launcher:
     (rows, terms), columns = codes.shape, weight.shape[0]
     # It takes one scale for each matrix, or one for each row and each column.
     down, across = (rows, columns) if scale.numel() > 1 or weight_scale.numel() > 1 else (1, 1)
     are_dense = _is_dense(scale, down, 1) and _is_dense(weight_scale, 1, across)
 
-    def run(*operands: Any) -> Tensor:
+    def launch(out: Tensor, *operands: Any) -> None:
         codes, scale, weight, weight_scale, bias = operands
         scale, weight_scale = scale.reshape(-1, 1), weight_scale.reshape(1, -1)
         if not are_dense:
             scale = scale.expand(down, 1).clone()
             weight_scale = weight_scale.expand(1, across).clone()
-        return torch._scaled_mm(
-            codes.reshape(rows, terms), weight.t(), scale, weight_scale, bias, None,
-            torch.bfloat16, fast_accum,
-        ).view(*shape)  # fmt: skip
+        factors = codes.reshape(rows, terms), weight.t(), scale, weight_scale
+        given = (*factors, bias, None, torch.bfloat16, fast_accum)
+        if is_tracing():  # A compiler removes the copy, and need not know the out= form.
+            out.copy_(torch._scaled_mm(*given).view(out.shape))
+        else:
+            torch._scaled_mm(*given, out=out.view(rows, columns))
 
-    return run
+    return launch
 
 
 def _suits_scaled_mm(
@@ -135,6 +149,7 @@ def _suits_scaled_mm(
         codes.dtype == torch.float8_e4m3fn
         and is_hopper(codes.device)
         and terms > 0
+        and not (known(terms <= SMALL_TERMS) and known(codes.shape[0] * columns <= SMALL_OUTPUT))
         and terms % 16 == columns % 16 == 0
         and codes.stride() == weight.stride() == (terms, 1)
         and all(map(is_aligned, (codes, scale, weight, weight_scale)))

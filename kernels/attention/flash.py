@@ -6,8 +6,8 @@ in base 2. Its key tiles lie in four ranges::
     0 ... first ... clear_first ... clear_end ... end ...
     skipped   | masked |    clear     | masked |   skipped
 
-Clear tiles run in a loop with no masking at all. The ranges come from the causal diagonal, the
-end of the keys, and what ``survey_mask`` found in a boolean mask.
+Clear tiles run in a loop with no masking at all. The ranges come from the band around the diagonal,
+the end of the keys, and what ``survey_mask`` found in a boolean mask.
 
 With few queries, a tile's rows are filled with the PACK query heads that share a key head, and the
 keys are split among programs whose partial sums ``combine_splits`` adds up.
@@ -20,6 +20,7 @@ With TMA, keys and values are tensor descriptors; otherwise they are pointers wi
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 # fmt: off
 
@@ -46,30 +47,40 @@ def _load_keys(
 
 
 @triton.jit
-def _exponent_base(peak):
-    # A row that has seen no key yet would compute -inf - -inf.
-    return tl.where(peak == -float("inf"), 0.0, peak)
+def _tanh(x, dtype: tl.constexpr):
+    if dtype == tl.bfloat16:  # One instruction, right to 11 bits, where eager keeps 8.
+        return tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    else:
+        return libdevice.tanh(x)
 
 
 @triton.jit
-def _absorb(
-    mixed, mass, peak, scores, values, scale, NATURAL: tl.constexpr, PRECISION: tl.constexpr
+def _exponent_base(row_max):
+    # A row that has seen no key yet would compute -inf - -inf.
+    return tl.where(row_max == -float("inf"), 0.0, row_max)
+
+
+@triton.jit
+def absorb(
+    acc, row_sum, row_max, scores, values, scale, NATURAL: tl.constexpr, PRECISION: tl.constexpr
 ):
     """One step of the online softmax."""
     if NATURAL:
         # Scores are scaled already. Subtract first: finfo.min * log2(e) would overflow.
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        base = _exponent_base(new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = _exponent_base(new_max)
         weights = tl.exp2((scores - base[:, None]) * 1.4426950408889634)
-        decay = tl.exp2((peak - base) * 1.4426950408889634)
+        decay = tl.exp2((row_max - base) * 1.4426950408889634)
     else:
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        base = _exponent_base(new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        base = _exponent_base(new_max)
         weights = tl.exp2(scores * scale - base[:, None])
-        decay = tl.exp2(peak - base)
-    mass = mass * decay + tl.sum(weights, 1)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], PRECISION)
-    return mixed, mass, new_peak
+        decay = tl.exp2(row_max - base)
+    row_sum = row_sum * decay + tl.sum(weights, 1)
+    acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], PRECISION)
+    return acc, row_sum, new_max
 
 
 @triton.jit(do_not_specialize=[
@@ -77,8 +88,8 @@ def _absorb(
     "survey_batch", "survey_head", "survey_tile",
 ])
 def attention_kernel(
-    out, query, key, value, mask, survey, partial_stats,
-    query_count, key_count, head_count, band, split_tiles, scale,
+    out, query, key, value, mask, sinks, survey, partial_stats,
+    query_count, key_count, head_count, band, split_tiles, scale, before_cap, sink_step,
     out_batch, out_head, out_row, out_split,
     query_batch, query_head, query_row, query_step,
     key_batch, key_head, key_row, key_step,
@@ -87,7 +98,8 @@ def attention_kernel(
     survey_batch, survey_head, survey_tile,
     SIZE: tl.constexpr, PADDED: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_PADDED: tl.constexpr,
     GROUP: tl.constexpr, PACK: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    CAUSAL: tl.constexpr, ONE_MASK_ROW: tl.constexpr, NATURAL: tl.constexpr,
+    BEHIND: tl.constexpr, AHEAD: tl.constexpr, CAPPED: tl.constexpr,
+    ONE_MASK_ROW: tl.constexpr, NATURAL: tl.constexpr,
     TMA: tl.constexpr, PRECISION: tl.constexpr, MASKED_STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
@@ -118,10 +130,11 @@ def attention_kernel(
 
     first, end = 0, tl.cdiv(key_count, KEYS)
     clear_first, clear_end = 0, key_count // KEYS
-    if CAUSAL:
-        last_position = tl.minimum((tile * ROWS + ROWS - 1) // PACK, query_count - 1)
-        end = tl.minimum(end, last_position // KEYS + 1)
-        clear_end = tl.minimum(clear_end, (tile * ROWS // PACK + 1) // KEYS)
+    first_position = tile * ROWS // PACK
+    last_position = tl.minimum((tile * ROWS + ROWS - 1) // PACK, query_count - 1)
+    if AHEAD is not None:
+        end = tl.minimum(end, (last_position + AHEAD) // KEYS + 1)
+        clear_end = tl.minimum(clear_end, (first_position + AHEAD + 1) // KEYS)
     if mask is not None:
         mask += wide_batch * mask_batch
         if ONE_MASK_ROW:
@@ -136,6 +149,9 @@ def attention_kernel(
         clear_first, last_clear = key_tiles - tl.load(survey + 2), tl.load(survey + 3)
         unbroken = last_clear - clear_first == tl.load(survey + 4)
         clear_end = tl.where(unbroken, tl.minimum(clear_end, last_clear), 0)
+    if BEHIND is not None:
+        first = tl.maximum(first, tl.maximum(first_position - BEHIND, 0) // KEYS)
+        clear_first = tl.maximum(clear_first, tl.cdiv(tl.maximum(last_position - BEHIND, 0), KEYS))
     if partial_stats is not None:
         first = tl.maximum(first, tl.program_id(1) * split_tiles)
         end = tl.minimum(end, (tl.program_id(1) + 1) * split_tiles)
@@ -143,9 +159,14 @@ def attention_kernel(
     clear_count = 0
 
     scale = tl.cast(scale, tl.float32)
-    mixed = tl.zeros((ROWS, VALUE_PADDED), tl.float32)
-    mass = tl.zeros((ROWS,), tl.float32)
-    peak = tl.full((ROWS,), -float("inf"), tl.float32)
+    acc = tl.zeros((ROWS, VALUE_PADDED), tl.float32)
+    row_sum = tl.zeros((ROWS,), tl.float32)
+    row_max = tl.full((ROWS,), -float("inf"), tl.float32)
+    if sinks is not None:  # One more key without a value, which the first split takes.
+        sink = tl.load(sinks + tl.where(in_rows, heads, 0) * sink_step).to(tl.float32)
+        sink = tl.reshape(sink if NATURAL else sink * 1.4426950408889634, (ROWS,))
+        row_max = tl.where(tl.program_id(1) == 0, sink, row_max)
+        row_sum = tl.where(row_max == -float("inf"), 0.0, 1.0 + 0.0 * row_max)
     if mask is None or survey is not None:
         clear_count = tl.maximum(tl.minimum(clear_end, end) - clear_first, 0)
         for index in range(clear_first, clear_first + clear_count):
@@ -153,12 +174,14 @@ def attention_kernel(
             keys = _load_keys(key, batch, shared_head, start, key_count, key_row, key_step,
                               KEYS, SIZE, PADDED, TMA, False)
             scores = tl.dot(queries, keys.T, input_precision=PRECISION)
+            if CAPPED:
+                scores = _tanh(scores * tl.cast(before_cap, tl.float32), queries.dtype)
             if NATURAL:
                 scores *= scale
             values = _load_keys(value, batch, shared_head, start, key_count, value_row, value_step,
                                 KEYS, VALUE_SIZE, VALUE_PADDED, TMA, False)
-            mixed, mass, peak = _absorb(mixed, mass, peak, scores, values, scale,
-                                        NATURAL, PRECISION)
+            acc, row_sum, row_max = absorb(acc, row_sum, row_max, scores, values, scale,
+                                           NATURAL, PRECISION)
 
     for index in tl.range(first, end - clear_count, num_stages=MASKED_STAGES):
         start = tl.where(index < clear_first, index, index + clear_count) * KEYS
@@ -166,6 +189,8 @@ def attention_kernel(
         keys = _load_keys(key, batch, shared_head, start, key_count, key_row, key_step,
                           KEYS, SIZE, PADDED, TMA, True)
         scores = tl.dot(queries, keys.T, input_precision=PRECISION)
+        if CAPPED:
+            scores = _tanh(scores * tl.cast(before_cap, tl.float32), queries.dtype)
         if NATURAL:
             scores *= scale
         if mask is not None:
@@ -178,23 +203,26 @@ def attention_kernel(
                 visible = given != 0
         else:
             visible = columns < key_count
-        if CAUSAL:
-            visible = visible & (columns <= positions)
+        if AHEAD is not None:
+            visible = visible & (columns <= positions + AHEAD)
+        if BEHIND is not None:
+            visible = visible & (columns >= positions - BEHIND)
         scores = tl.where(visible, scores, -float("inf"))
         values = _load_keys(value, batch, shared_head, start, key_count, value_row, value_step,
                             KEYS, VALUE_SIZE, VALUE_PADDED, TMA, True)
-        mixed, mass, peak = _absorb(mixed, mass, peak, scores, values, scale, NATURAL, PRECISION)
+        acc, row_sum, row_max = absorb(acc, row_sum, row_max, scores, values, scale,
+                                       NATURAL, PRECISION)
 
     place_out = wide_batch * out_batch + heads * out_head + positions.to(tl.int64) * out_row
     if partial_stats is not None:
         place_out += tl.program_id(1) * out_split
         partial_stats += place_out // VALUE_SIZE * 2
-        tl.store(partial_stats, peak[:, None], in_rows)
-        tl.store(partial_stats + 1, mass[:, None], in_rows)
+        tl.store(partial_stats, row_max[:, None], in_rows)
+        tl.store(partial_stats + 1, row_sum[:, None], in_rows)
     else:
-        mixed *= 1.0 / tl.where(mass == 0.0, 1.0, mass)[:, None]
+        acc *= 1.0 / tl.where(row_sum == 0.0, 1.0, row_sum)[:, None]
     features = tl.arange(0, VALUE_PADDED)[None, :]
-    tl.store(out + place_out + features, mixed.to(out.dtype.element_ty),
+    tl.store(out + place_out + features, acc.to(out.dtype.element_ty),
              in_rows & (features < VALUE_SIZE))
 
 
@@ -205,24 +233,25 @@ def combine_splits(
     SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr, NATURAL: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """One output row from ``partial`` [batch, head, query, split, SIZE], peaks and masses."""
+    """One output row from ``partial`` [batch, head, query, split, SIZE], row maxima and sums."""
     if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     in_splits = tl.arange(0, SPLITS) < split_count
     splits = row * split_count + tl.arange(0, SPLITS)
     features = tl.arange(0, PADDED)
-    peaks = tl.load(partial_stats + splits * 2, in_splits, -float("inf"))
-    masses = tl.load(partial_stats + splits * 2 + 1, in_splits, 0.0)
+    row_maxima = tl.load(partial_stats + splits * 2, in_splits, -float("inf"))
+    row_sums = tl.load(partial_stats + splits * 2 + 1, in_splits, 0.0)
     parts = tl.load(partial + splits[:, None] * SIZE + features[None, :],
                     in_splits[:, None] & (features[None, :] < SIZE), 0.0)
-    gaps = peaks - _exponent_base(tl.max(peaks, 0))
+    gaps = row_maxima - _exponent_base(tl.max(row_maxima, 0))
     decay = tl.exp2(gaps * 1.4426950408889634 if NATURAL else gaps)
-    mass = tl.sum(masses * decay, 0)
-    mixed = tl.sum(parts * decay[:, None], 0) / tl.where(mass == 0.0, 1.0, mass)
+    row_sum = tl.sum(row_sums * decay, 0)
+    acc = tl.sum(parts * decay[:, None], 0) / tl.where(row_sum == 0.0, 1.0, row_sum)
     head = row // query_count
     out += head // head_count * out_batch + head % head_count * out_head
-    tl.store(out + row % query_count * out_row + features, mixed.to(out.dtype.element_ty),
+    tl.store(out + row % query_count * out_row + features, acc.to(out.dtype.element_ty),
              features < SIZE)
 
 

@@ -1,6 +1,6 @@
-"""The epilogue of a tile, in patches of 16 x 32 that each warp takes at its own pace.
+"""The epilogue of a tile, in subtiles of 16 x 32 that each warp takes at its own pace.
 
-A thread has 16 elements of a patch: element ``i`` lies in row ``lane // 4 + 8 * (i // 2 % 2)``
+A thread has 16 elements of a subtile: element ``i`` lies in row ``lane // 4 + 8 * (i // 2 % 2)``
 and column ``2 * (lane % 4) + 8 * (i // 4) + i % 2``. The generated function gets them as one
 fragment for each argument.
 
@@ -8,7 +8,7 @@ Before the product, scalars, rows and columns are put in shared memory as float3
 outputs of 16 bits pass by TMA through small rings that belong to one warp, so warps never wait for
 each other. Others go straight between registers and global memory.
 
-Unless the plan unrolls them, the patches are a loop, which keeps the code small whatever the
+Unless the plan unrolls them, the subtiles are a loop, which keeps the code small whatever the
 epilogue. Registers cannot be indexed, so each turn branches to copy its part of the accumulator.
 """
 
@@ -24,10 +24,10 @@ from cutlass.cute.nvgpu import cpasync, warpgroup
 
 from .cutedsl_plan import (
     CONSUMERS,
-    PATCH_BYTES,
-    PATCH_COLUMNS,
-    PATCH_ROWS,
     ROWS,
+    SUBTILE_BYTES,
+    SUBTILE_COLUMNS,
+    SUBTILE_ROWS,
     THREADS,
     WARPS,
     Plan,
@@ -43,8 +43,8 @@ from .cutedsl_ptx import (
     tma_map,
 )
 
-PATCH = (PATCH_ROWS, PATCH_COLUMNS)
-FRAGMENT = PATCH_ROWS * PATCH_COLUMNS // 32
+SUBTILE = (SUBTILE_ROWS, SUBTILE_COLUMNS)
+FRAGMENT = SUBTILE_ROWS * SUBTILE_COLUMNS // 32
 VECTORS = 3  # the first of the named barriers that guard the vectors, one for each consumer
 INPUTS, OUTPUTS, LOADS, STORES = range(4)  # the parts of what ``describe`` returns
 
@@ -60,17 +60,17 @@ class Work(NamedTuple):
     column: Int32
 
 
-def _patch_layout(element):
+def _subtile_layout(element):
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW64, element)
-    return cute.tile_to_shape(atom, PATCH, order=(0, 1))
+    return cute.tile_to_shape(atom, SUBTILE, order=(0, 1))
 
 
 def describe(plan: Plan, inputs, outputs):
     """The tensors and their TMA maps, as an argument of the kernel."""
 
     def tma(copy, matrix):
-        layout = _patch_layout(matrix.element_type)
-        return tma_map(copy, matrix, layout, PATCH)
+        layout = _subtile_layout(matrix.element_type)
+        return tma_map(copy, matrix, layout, SUBTILE)
 
     load, store = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
     loads = [tma(load, inputs[index]) for index in plan.signature.tma_inputs]
@@ -92,8 +92,8 @@ def prepare(work: Work) -> None:
     """Fetch what the epilogue will read, so that it arrives during the product."""
     plan = work.block.plan
     if plan.signature.tma_inputs:
-        for patch in range(plan.load_slots):
-            _request(work, patch)
+        for subtile in range(plan.load_slots):
+            _request(work, subtile)
     for index, tensor in enumerate(work.tensors[INPUTS]):
         if index not in (*plan.signature.vectors, *plan.signature.tma_inputs):
             _prefetch(work, tensor)
@@ -140,52 +140,52 @@ def _stage_vectors(work: Work) -> None:
     cute.arch.barrier(barrier_id=barrier, number_of_threads=THREADS)
 
 
-def _position(work: Work, patch):
-    """The patch's row and column within its tile, counted in patches."""
-    half, column = divide(patch, work.block.plan.width // PATCH_COLUMNS)
+def _position(work: Work, subtile):
+    """The subtile's row and column within its tile, counted in subtiles."""
+    half, column = divide(subtile, work.block.plan.width // SUBTILE_COLUMNS)
     return half * WARPS + (work.warp & (WARPS - 1)), column
 
 
-def _slot(work: Work, patch, slots: int):
-    """The patch's slot among those of all warps, and the parity of its lap around the ring."""
-    earlier = work.done * (work.block.plan.patches % (2 * slots))
-    laps, slot = divide(earlier + patch, slots)
+def _slot(work: Work, subtile, slots: int):
+    """The subtile's slot among those of all warps, and the parity of its lap around the ring."""
+    earlier = work.done * (work.block.plan.subtiles % (2 * slots))
+    laps, slot = divide(earlier + subtile, slots)
     return work.warp * slots + slot, laps & 1
 
 
 def _buffer(work: Work, side: int, number: int, slot):
-    """The patch in shared memory of the ``number``-th load or store."""
+    """The subtile in shared memory of the ``number``-th load or store."""
     offsets = work.block.plan.offsets
     start = work.block.shared + (offsets.loads if side == LOADS else offsets.stores)
-    offset = (slot * len(work.tensors[side]) + number) * PATCH_BYTES
-    return start + cute.assume(offset, divby=PATCH_BYTES)
+    offset = (slot * len(work.tensors[side]) + number) * SUBTILE_BYTES
+    return start + cute.assume(offset, divby=SUBTILE_BYTES)
 
 
-def _transfer(work: Work, side: int, number: int, slot, patch):
-    """The TMA atom, and the patch in shared and in global memory."""
+def _transfer(work: Work, side: int, number: int, slot, subtile):
+    """The TMA atom, and the subtile in shared and in global memory."""
     plan = work.block.plan
     atom, matrix = work.tensors[side][number]
-    layout = _patch_layout(cutlass.Float16)  # only the width counts
+    layout = _subtile_layout(cutlass.Float16)  # only the width counts
     start = cute.recast_ptr(_buffer(work, side, number, slot), layout.inner, cutlass.Float16)
-    row, column = _position(work, patch)
-    row += work.row * (ROWS // PATCH_ROWS)
-    column += work.column * (plan.width // PATCH_COLUMNS)
+    row, column = _position(work, subtile)
+    row += work.row * (ROWS // SUBTILE_ROWS)
+    column += work.column * (plan.width // SUBTILE_COLUMNS)
     return atom, *cpasync.tma_partition(
         atom,
         0,
         cute.make_layout(1),
         cute.group_modes(cute.make_tensor(start, layout.outer), 0, 2),
-        cute.group_modes(cute.local_tile(matrix, PATCH, (row, column)), 0, 2),
+        cute.group_modes(cute.local_tile(matrix, SUBTILE, (row, column)), 0, 2),
     )
 
 
-def _request(work: Work, patch) -> None:
-    slot, _ = _slot(work, patch, work.block.plan.load_slots)
+def _request(work: Work, subtile) -> None:
+    slot, _ = _slot(work, subtile, work.block.plan.load_slots)
     barrier, count = _loaded(work.block) + slot, len(work.tensors[LOADS])
     with cute.arch.elect_one():
-        cute.arch.mbarrier_arrive_and_expect_tx(barrier, count * PATCH_BYTES)
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, count * SUBTILE_BYTES)
     for number in range(count):
-        atom, near, far = _transfer(work, LOADS, number, slot, patch)
+        atom, near, far = _transfer(work, LOADS, number, slot, subtile)
         cute.copy(atom, far, near, tma_bar_ptr=barrier)
 
 
@@ -196,16 +196,16 @@ def _matrix_rows(buffer):
     return [Int32(buffer.toint()) + each for each in (offset, offset ^ 32)]
 
 
-def _corner(work: Work, patch):
-    """The row and column, within the tile, of this thread's first element of the patch."""
-    row, column = _position(work, patch)
+def _corner(work: Work, subtile):
+    """The row and column, within the tile, of this thread's first element of the subtile."""
+    row, column = _position(work, subtile)
     lane = cute.arch.lane_idx()
-    return row * PATCH_ROWS + (lane >> 2), column * PATCH_COLUMNS + (lane & 3) * 2
+    return row * SUBTILE_ROWS + (lane >> 2), column * SUBTILE_COLUMNS + (lane & 3) * 2
 
 
-def _pairs(work: Work, patch):
+def _pairs(work: Work, subtile):
     """The row and column, in the whole output, of each of this thread's pairs of elements."""
-    row, column = _corner(work, patch)
+    row, column = _corner(work, subtile)
     row, column = row + work.row * ROWS, column + work.column * work.block.plan.width
     return [(row + 8 * (pair % 2), column + 8 * (pair // 2)) for pair in range(FRAGMENT // 2)]
 
@@ -214,7 +214,7 @@ def _pair_at(start, offset):
     return cute.make_tensor(start + cute.assume(offset, divby=2), 2)
 
 
-def _read(work: Work, index: int, patch, slot):
+def _read(work: Work, index: int, subtile, slot):
     """This thread's elements of the input ``index``, as float32."""
     block, tensor = work.block, work.tensors[INPUTS][index]
     signature = block.plan.signature
@@ -224,18 +224,20 @@ def _read(work: Work, index: int, patch, slot):
         for at, word in enumerate(load_matrices(left) + load_matrices(right)):
             words[at] = word
         return cute.recast_tensor(words, tensor.element_type).load().to(Float32).reshape(FRAGMENT)
-    row, column = _corner(work, patch)
+    row, column = _corner(work, subtile)
     if signature.kinds[index] == "tile":
         inside = [
             (cutlass.min(row, block.m - 1), cutlass.min(column, block.n - 2))
-            for row, column in _pairs(work, patch)
+            for row, column in _pairs(work, subtile)
         ]
         offsets = [cute.crd2idx(at, tensor.layout) for at in inside]
         pairs = [_pair_at(tensor.iterator, offset).load() for offset in offsets]
         return fragment([pair[at].to(Float32) for pair in pairs for at in (0, 1)])
     vector = _vector(work, index)
     if signature.kinds[index] == "row":
-        pairs = [_pair_at(vector, column + offset).load() for offset in range(0, PATCH_COLUMNS, 8)]
+        pairs = [
+            _pair_at(vector, column + offset).load() for offset in range(0, SUBTILE_COLUMNS, 8)
+        ]
         return fragment([pairs[at // 4][at % 2] for at in range(FRAGMENT)])
     values = [cute.make_tensor(vector, ROWS)[row + offset] for offset in (0, 8)]
     return fragment([values[at // 2 % 2] for at in range(FRAGMENT)])
@@ -248,7 +250,7 @@ def _store_pair(block, tensor, row, column, pair):
         cute.autovec_copy(pair, _pair_at(tensor.iterator, offset))
 
 
-def _write(work: Work, index: int, patch, slot, result) -> None:
+def _write(work: Work, index: int, subtile, slot, result) -> None:
     tensor, by_tma = work.tensors[OUTPUTS][index], work.block.plan.signature.tma_outputs
     if result.dtype is cutlass.Boolean:
         result = cute.where(result, cute.full_like(result, 1, tensor.element_type), cutlass.Int8(0))
@@ -260,59 +262,59 @@ def _write(work: Work, index: int, patch, slot, result) -> None:
         for side, address in enumerate(rows):
             store_matrices(address, [words[4 * side + at] for at in range(4)])
     else:
-        for pair, (row, column) in enumerate(_pairs(work, patch)):
+        for pair, (row, column) in enumerate(_pairs(work, subtile)):
             _store_pair(work.block, tensor, row, column, cute.local_tile(held, (2,), (pair,)))
 
 
-def _part(plan: Plan, accumulator, patch: int):
-    """This thread's elements of a patch, from each half of the product."""
-    half, column = divmod(patch, plan.width // PATCH_COLUMNS)
+def _part(plan: Plan, accumulator, subtile: int):
+    """This thread's elements of a subtile, from each half of the product."""
+    half, column = divmod(subtile, plan.width // SUBTILE_COLUMNS)
     first = half * plan.columns // 2 + column * FRAGMENT
     starts = [first + each * plan.width // 2 for each in range(plan.halves)]
     return [accumulator[start + at] for start in starts for at in range(FRAGMENT)]
 
 
 @cute.jit
-def _pick(plan, accumulator, patch, low, high, part):
-    """Copy the elements of ``patch``, which lies in ``range(low, high)``, to ``part``."""
+def _pick(plan, accumulator, subtile, low, high, part):
+    """Copy the elements of ``subtile``, which lies in ``range(low, high)``, to ``part``."""
     middle = (low + high) // 2
     if cutlass.const_expr(high - low == 1):
         cute.autovec_copy(registers(map(pinned, _part(plan, accumulator, low))), part)
     else:
-        if patch < middle:
-            _pick(plan, accumulator, patch, low, middle, part)
+        if subtile < middle:
+            _pick(plan, accumulator, subtile, low, middle, part)
         else:
-            _pick(plan, accumulator, patch, middle, high, part)
+            _pick(plan, accumulator, subtile, middle, high, part)
 
 
 @cute.jit
-def _refill(work, patch):
-    if patch < work.block.plan.patches:
-        _request(work, patch)
+def _refill(work, subtile):
+    if subtile < work.block.plan.subtiles:
+        _request(work, subtile)
 
 
-def _run(work: Work, patch, part) -> None:
+def _run(work: Work, subtile, part) -> None:
     block, plan = work.block, work.block.plan
-    slot, phase = _slot(work, patch, plan.load_slots)
+    slot, phase = _slot(work, subtile, plan.load_slots)
     if plan.signature.tma_inputs:
         cute.arch.mbarrier_wait(_loaded(block) + slot, phase)
-    inputs = [_read(work, index, patch, slot) for index in range(len(plan.signature.kinds))]
+    inputs = [_read(work, index, subtile, slot) for index in range(len(plan.signature.kinds))]
     halves = [cute.local_tile(part, (FRAGMENT,), (half,)) for half in range(plan.halves)]
     results = block.epilogue(*(half.load().reshape(FRAGMENT) for half in halves), *inputs)
 
-    slot, _ = _slot(work, patch, plan.store_slots)
+    slot, _ = _slot(work, subtile, plan.store_slots)
     cute.arch.cp_async_bulk_wait_group(plan.store_slots - 1, read=True)
     cute.arch.sync_warp()
     for index, result in enumerate(results if isinstance(results, tuple) else [results]):
-        _write(work, index, patch, slot, result)
+        _write(work, index, subtile, slot, result)
     # TMA may now read what the warp has written, and overwrite what it has read.
     cute.arch.fence_view_async_shared()
     cute.arch.sync_warp()
     for number in range(len(plan.signature.tma_outputs)):
-        cute.copy(*_transfer(work, STORES, number, slot, patch))
+        cute.copy(*_transfer(work, STORES, number, slot, subtile))
     cute.arch.cp_async_bulk_commit_group()
     if plan.signature.tma_inputs:
-        _refill(work, Int32(patch + plan.load_slots))
+        _refill(work, Int32(subtile + plan.load_slots))
 
 
 @cute.jit
@@ -320,8 +322,8 @@ def finish(work, accumulator):
     plan = work.block.plan
     for early in cutlass.range_constexpr(plan.unrolled):
         _run(work, early, registers(_part(plan, accumulator, early)))
-    if cutlass.const_expr(plan.unrolled < plan.patches):
-        for patch in cutlass.range(plan.unrolled, plan.patches, unroll=1):
+    if cutlass.const_expr(plan.unrolled < plan.subtiles):
+        for subtile in cutlass.range(plan.unrolled, plan.subtiles, unroll=1):
             part = cute.make_rmem_tensor(plan.halves * FRAGMENT, Float32)
-            _pick(plan, accumulator, patch, plan.unrolled, plan.patches, part)
-            _run(work, patch, part)
+            _pick(plan, accumulator, subtile, plan.unrolled, plan.subtiles, part)
+            _run(work, subtile, part)

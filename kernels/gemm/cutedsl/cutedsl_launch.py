@@ -6,11 +6,14 @@ import array
 import functools
 import importlib.util
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...launch import Bound, Launcher, current_stream, is_hopper, multiprocessors
+from ..generated import load
 from .cutedsl_plan import (
     HALVES,
     SHALLOW,
@@ -20,8 +23,6 @@ from .cutedsl_plan import (
     choose_plan,
     suits_narrow_tiles,
 )
-from .generated import load
-from .launch import Fill, current_stream, is_hopper, multiprocessors
 
 _STORABLE = (*HALVES, torch.float32, torch.bool)
 
@@ -32,7 +33,7 @@ def _is_installed() -> bool:
     return all(map(importlib.util.find_spec, ("cutlass", "cutlass.cute")))
 
 
-def unfit(
+def check_operands(
     x: Tensor,
     weight: Tensor,
     inputs: Sequence[Tensor],
@@ -68,17 +69,13 @@ def prepare(
     kinds: Sequence[str],
     gated: bool,
     source: str,
-) -> Fill:
-    """A ``Fill`` of x, the weight, the outputs and the inputs, in that order.
+) -> Launcher:
+    """A ``Launcher`` of x, the weight, the outputs and the inputs, in that order.
 
-    It applies the function ``epilogue`` of ``source`` to ``x @ weight.T``. ``unfit`` must have
-    accepted the arguments, no size may be 0, and every row must be dense and start on a 16-byte
+    It applies the function ``epilogue`` of ``source`` to ``x @ weight.T``. The operands must have
+    passed ``check_operands``, no size may be 0, and every row must be dense and start on a 16-byte
     boundary. A gated weight is its two halves, one above the other.
     """
-    from cuda.bindings.driver import CUstream
-    from cutlass import Int64
-    from cutlass.cute.runtime import make_ptr
-
     read, written = (tuple(each.dtype for each in some) for some in (inputs, outputs))
     narrow, shallow = suits_narrow_tiles(weight.shape[0]), weight.shape[1] <= SHALLOW
     signature = Signature(x.dtype, gated, tuple(kinds), read, written, narrow, shallow)
@@ -95,14 +92,33 @@ def prepare(
     for place, tensor in (*enumerate(inputs, 2 + len(outputs)), *enumerate(outputs, 2)):
         layouts.append((place, 0, tensor.stride(0) if m > 1 else n))
 
-    def fill(*tensors: Tensor) -> None:
-        words = list(sizes)
-        for place, offset, stride in layouts:
-            words += (tensors[place].data_ptr() + offset, stride)
-        table = array.array("q", words)
-        run(make_ptr(Int64, table.buffer_info()[0]), CUstream(current_stream(device)))
+    return _Launch(run, device, sizes, layouts)
 
-    return fill
+
+@dataclass(frozen=True)
+class _Launch:
+    """The kernel takes one table of sizes, addresses and strides."""
+
+    run: Any
+    device: int
+    sizes: tuple[int, ...]
+    layouts: list[tuple[int, int, int]]
+
+    def __call__(self, *tensors: Tensor) -> None:
+        self.bind(*tensors)()
+
+    def bind(self, *tensors: Tensor) -> Bound:
+        from cuda.bindings.driver import CUstream
+        from cutlass import Int64
+        from cutlass.cute.runtime import make_ptr
+
+        table = array.array("q", self.sizes)
+        for place, offset, stride in self.layouts:
+            table.extend((tensors[place].data_ptr() + offset, stride))
+        given = make_ptr(Int64, table.buffer_info()[0]), CUstream(current_stream(self.device))
+        pointers, adapted = self.run.generate_execution_args(*given)
+        # The pointers lead into `kept`. CuTeDSL 4.3 appends to the list that it is given.
+        return lambda kept=(table, given, adapted): self.run.run_compiled_program(list(pointers))  # type: ignore[misc]
 
 
 def compile_plan(plan: Plan, source: str) -> Any:

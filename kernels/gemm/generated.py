@@ -19,3 +19,14 @@ def load(source: str) -> ModuleType:
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
     exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
     return module
+
+
+def numbered(prefix: str, count: int) -> str:
+    """Parameter names, each with its comma, so that they also spell a tuple of any length."""
+    return "".join(f"{prefix}{index}, " for index in range(count))
+
+
+def constants(names: str) -> dict[str, str]:
+    """For a template: compile-time parameters as ``declared``, and as passed: ``options``."""
+    declared = (f"{name}: tl.constexpr" for name in names.split())
+    return {"options": ", ".join(names.split()), "declared": ", ".join(declared)}

@@ -18,7 +18,7 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def activate(x, ACTIVATION: tl.constexpr):
     wide = x.to(tl.float32)
     if ACTIVATION == "gelu":
         y = 0.5 * wide * (1.0 + tl.erf(wide * 0.7071067811865476))
@@ -38,11 +38,14 @@ def _normalise(
     x, inside, columns, width, eps, weight, bias, weight_step, bias_step, NORM: tl.constexpr
 ):
     y = x.to(tl.float32)
-    if NORM == "layer":
+    if NORM == "layer" or NORM == "modulated":
         y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / width, 0.0)
     y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / width + tl.cast(eps, tl.float32))
     if weight is not None:
         gain = tl.load(weight + columns * weight_step, columns < width, 0.0).to(tl.float32)
+        if NORM == "modulated":
+            y = y.to(x.dtype).to(tl.float32) * (1.0 + gain).to(x.dtype).to(tl.float32)
+            y, gain = y.to(x.dtype).to(tl.float32), 1.0
         if NORM == "after_cast":
             y = y.to(x.dtype).to(tl.float32)
         if NORM == "one_plus":
@@ -133,7 +136,7 @@ def _encode(
     return codes
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["row_count", "sample_rows"])
 def rowwise_kernel(
     out,
     x,
@@ -152,6 +155,9 @@ def rowwise_kernel(
     other_step,
     weight_step,
     bias_step,
+    sample_rows,
+    weight_sample_step,
+    bias_sample_step,
     eps,
     zero_point,
     ROWS: tl.constexpr,
@@ -184,12 +190,16 @@ def rowwise_kernel(
     if other is not None:
         second = tl.load(other + rows * other_row_step + columns * other_step, inside, 0.0)
         if ACTIVATION is not None:
-            activated = _activate(y, ACTIVATION)
+            activated = activate(y, ACTIVATION)
             y = (activated.to(tl.float32) * second.to(tl.float32)).to(y.dtype)
         else:
             y = (y.to(tl.float32) + second.to(tl.float32)).to(y.dtype)
             if not GATHER_AMAX:
                 tl.store(total + dense, y, inside)
+    if NORM == "modulated":  # Each sample has a weight and a bias of its own.
+        samples = tl.minimum(rows, row_count - 1) // sample_rows
+        weight += samples * weight_sample_step
+        bias += samples * bias_sample_step
     if NORM is not None:
         y = _normalise(y, inside, columns, width, eps, weight, bias, weight_step, bias_step, NORM)
 

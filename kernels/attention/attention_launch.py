@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention_plan import MaskLayout, Problem, plan_attention
-from .launch import (
-    Fill,
+from ..launch import (
+    Launcher,
+    Passing,
     allocator,
-    describer,
+    broadcast_steps,
+    descriptor_factory,
     do_nothing,
     is_aligned,
     is_hopper,
@@ -21,23 +22,24 @@ from .launch import (
     rearranging,
     through_dense,
 )
+from .attention_plan import MaskLayout, Problem, Scoring, plan_attention
 
 
-def prepare(is_causal: bool, scale: float | None, out: Tensor, *operands: Any) -> Fill:
-    """The operands are query, key, value and mask. The last dimension of ``out`` is contiguous."""
+def prepare(scoring: Scoring, out: Tensor, *operands: Any) -> Launcher:
+    """Of query, key, value, mask and sinks. The last dimension of ``out`` is contiguous."""
     if out.numel() == 0:
         return do_nothing
     if operands[1].shape[-2] == 0:
         return lambda out, *_: out.zero_()
     # Several batch dimensions of a permuted result may not merge into one.
     if out.dim() > 4 and not out.is_contiguous():
-        return through_dense(functools.partial(prepare, is_causal, scale), out, *operands)
-    prepare_rank_4 = functools.partial(_prepare_rank_4, is_causal, scale)
+        return through_dense(functools.partial(prepare, scoring), out, *operands)
+    prepare_rank_4 = functools.partial(_prepare_rank_4, scoring)
     return rearranging(_as_rank_4, prepare_rank_4, out, *operands)
 
 
 def _as_rank_4(*tensors: Any) -> tuple[Any, ...]:
-    _, query, key, value, _ = tensors
+    _, query, key, value, _, sinks = tensors
     if query.dim() == 4 and query.shape[0] == key.shape[0] == value.shape[0]:
         return tensors
     batch = query.shape[:-3]
@@ -46,45 +48,52 @@ def _as_rank_4(*tensors: Any) -> tuple[Any, ...]:
         matrices = (1, 1, 1, *tensor.shape)[-3:]
         return tensor.expand(*batch, *matrices).reshape(math.prod(batch), *matrices)
 
-    return tuple(None if tensor is None else merged(tensor) for tensor in tensors)
+    return *(None if tensor is None else merged(tensor) for tensor in tensors[:-1]), sinks
 
 
 def _prepare_rank_4(
-    is_causal: bool,
-    scale: float | None,
+    scoring: Scoring,
     out: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-) -> Fill:
+    sinks: Tensor | None,
+) -> Launcher:
     device = out.device
+    sink_step = 0 if sinks is None else broadcast_steps(sinks.shape, sinks.stride(), 3)[0]
     plan = plan_attention(
         Problem(
             query.shape, value.shape, out.stride(), query.stride(), key.stride(), value.stride(),
             None if mask is None else MaskLayout(mask.shape, mask.stride(), mask.dtype),
-            is_causal, scale, query.dtype, is_hopper(device), multiprocessors(device),
+            scoring, sink_step, query.dtype, is_hopper(device), multiprocessors(device),
             is_aligned(key) and is_aligned(value),
         )
     )  # fmt: skip
     if plan.tma_blocks:
-        describe_key, describe_value = map(describer, (key, value), plan.tma_blocks)
+        describe_key, describe_value = map(descriptor_factory, (key, value), plan.tma_blocks)
+
+    def described(out: Tensor, query: Tensor, key: Any, value: Any, *rest: Any) -> tuple[Any, ...]:
+        if plan.tma_blocks:
+            key, value = describe_key(key), describe_value(value)
+        return out, query, key, value, *rest
+
+    if plan.survey is None and plan.combine is None:
+        return Passing(lambda *tensors: described(*tensors, None, None), plan.main)
     if plan.combine is not None:
         new_partial = allocator(out.new_empty(plan.partial_shape, dtype=torch.float32))
         new_stats = allocator(out.new_empty((*plan.partial_shape[:-1], 2), dtype=torch.float32))
 
-    def fill(out: Tensor, query: Tensor, key: Any, value: Any, mask: Tensor | None) -> None:
+    def launch(out: Tensor, query: Tensor, key: Any, value: Any, mask: Any, sinks: Any) -> None:
         survey = None
         if plan.survey is not None:
             survey = out.new_zeros(plan.survey_size, dtype=torch.int32)
             plan.survey(survey, mask)
-        if plan.tma_blocks:
-            key, value = describe_key(key), describe_value(value)
         if plan.combine is None:
-            plan.main(out, query, key, value, mask, survey, None)
+            plan.main(*described(out, query, key, value, mask, sinks, survey, None))
         else:
             partial, stats = new_partial(), new_stats()
-            plan.main(partial, query, key, value, mask, survey, stats)
+            plan.main(*described(partial, query, key, value, mask, sinks, survey, stats))
             plan.combine(out, partial, stats)
 
-    return fill
+    return launch

@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .launch import Fill, Launch, ceil_div, is_hopper, power_of_2, rearranging
-from .rowwise import rowwise_kernel
+from ..launch import (
+    Launch,
+    Launcher,
+    Passing,
+    ceil_div,
+    do_nothing,
+    is_hopper,
+    power_of_2,
+    rearranging,
+)
+from .rows import rowwise_kernel
 
 WIDEST_ROW_IN_REGISTERS = 32768
 
@@ -60,7 +69,7 @@ class Stages(NamedTuple):
     scheme: Any = None
 
 
-def prepare(stages: Stages, *tensors: Tensor | None) -> Fill:
+def prepare(stages: Stages, *tensors: Tensor | None) -> Launcher:
     """The tensors are the kernel's, up to ``scales``. Those that it writes are contiguous."""
     return rearranging(_as_matrices, functools.partial(_prepare_matrices, stages), *tensors)
 
@@ -80,10 +89,15 @@ def _prepare_matrices(
     weight: Tensor | None,
     bias: Tensor | None,
     *_: Tensor | None,
-) -> Fill:
+) -> Launcher:
     norm, eps, activation, scheme = stages
     rows, width = x.shape[0], int(x.shape[1])
     steps = (*_steps(x, width), *_steps(other, width), _step(weight), _step(bias))
+    samples = (1, 0, 0)
+    if norm == "modulated" and weight is not None and bias is not None:
+        if rows == 0:
+            return do_nothing
+        samples = (rows // weight.shape[0], weight.stride(0), bias.stride(0))
     quantizer = _quantizer(scheme)
     scaling = quantizer[0]
     whole_rows = norm is not None or (scaling == "token" and width <= WIDEST_ROW_IN_REGISTERS)
@@ -95,7 +109,8 @@ def _prepare_matrices(
     zero_point = 0.0 if scheme is None else float(scheme.zero_point)
     gather, finish = (
         Launch(
-            rowwise_kernel, (down * across,), rows, width, *steps, float(eps), zero_point,
+            rowwise_kernel, (down * across,), rows, width, *steps, *samples,
+            float(eps), zero_point,
             tile.rows, tile.block, across > 1, norm, activation, gathers, is_hopper(x.device),
             *quantizer, num_warps=tile.warps, maxnreg=tile.registers,
         )
@@ -103,14 +118,14 @@ def _prepare_matrices(
     )  # fmt: skip
     maxima = {"tensor": 1, "token": None if whole_rows else rows}.get(scaling)
     if maxima is None:
-        return lambda *tensors: finish(*tensors, None)
+        return Passing(lambda *tensors: (*tensors, None), finish)
 
-    def fill(*tensors: Any) -> None:
+    def launch(*tensors: Any) -> None:
         amax = tensors[0].new_zeros(maxima, dtype=torch.int32)
         gather(*tensors, amax)
         finish(*tensors, amax)
 
-    return fill
+    return launch
 
 
 def _steps(matrix: Tensor | None, width: int) -> tuple[Any, ...]:
@@ -120,4 +135,4 @@ def _steps(matrix: Tensor | None, width: int) -> tuple[Any, ...]:
 
 
 def _step(vector: Tensor | None) -> int:
-    return 0 if vector is None else vector.stride(0)
+    return 0 if vector is None else vector.stride(-1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .launch import ceil_div
+from ..launch import ceil_div
 
 _HOPPER_SHARED_BYTES = (227 << 10) - 256  # less the barriers
 

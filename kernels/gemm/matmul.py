@@ -51,13 +51,13 @@ def multiply(
                 values += (pieces[part * PIECES + piece],)
             for i in tl.static_range(len(inputs)):
                 values += (
-                    _read(
+                    read_input(
                         inputs[i], KINDS[i], input_steps[i], top, start, rows, columns, ROWS, WIDTH
                     ).to(tl.float32),
                 )
             results = epilogue(*values)
             for i in tl.static_range(len(outputs)):
-                _store(outputs[i], results[i], top, start, rows, columns)
+                store_output(outputs[i], results[i], top, start, rows, columns, columns)
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def _load_weight(
 
 # fmt: off
 @triton.jit
-def _read(
+def read_input(
     source, KIND: tl.constexpr, step, row, column, rows, columns,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):
@@ -133,12 +133,12 @@ def _read(
 
 
 @triton.jit
-def _store(output, value, row, column, rows, columns):
+def store_output(output, value, row, column, rows, columns, step):
     if isinstance(output, tl.tensor_descriptor):
         output.store([row, column], value.to(output.dtype))
     else:
         down = row + tl.arange(0, value.shape[0])[:, None]
         across = column + tl.arange(0, value.shape[1])[None, :]
         inside = (down < rows) & (across < columns)
-        output += down.to(tl.int64) * columns + across
+        output += down.to(tl.int64) * step + across
         tl.store(output, value.to(output.dtype.element_ty), inside)

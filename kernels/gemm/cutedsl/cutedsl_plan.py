@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from .launch import ceil_div
+from ...launch import ceil_div
 
 ROWS, TERMS = 128, 64  # of a tile, and of one stage of its product
-PATCH_ROWS, PATCH_COLUMNS = 16, 32  # what a warp takes through the epilogue at a time
-PATCH_BYTES = PATCH_ROWS * PATCH_COLUMNS * 2
+SUBTILE_ROWS, SUBTILE_COLUMNS = 16, 32  # what a warp takes through the epilogue at a time
+SUBTILE_BYTES = SUBTILE_ROWS * SUBTILE_COLUMNS * 2
 CONSUMERS, WARPS, THREADS = 2, 4, 128  # warpgroups that multiply; warps and threads in each
 CLUSTER = 2  # blocks
 BAND = 8  # clusters' tiles along M that are finished across N before the next
-SHALLOW = 1024  # up to this K, a tile's product is over too soon to hide the loop over patches
+SHALLOW = 1024  # up to this K, a tile's product is over too soon to hide the loop over subtiles
 SHARED_BYTES = 227 << 10
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -66,9 +66,9 @@ class Plan:
     signature: Signature
     columns: int  # of the accumulator; a gated product's two halves share them
     stages: int
-    load_slots: int  # patches of each tile input that a warp holds
+    load_slots: int  # subtiles of each tile input that a warp holds
     store_slots: int
-    unrolled: int  # patches that go before the loop; the first frees the registers that it needs
+    unrolled: int  # subtiles that go before the loop; the first frees the registers that it needs
 
     @property
     def halves(self) -> int:
@@ -80,9 +80,9 @@ class Plan:
         return self.columns // self.halves
 
     @property
-    def patches(self) -> int:
-        """How many patches of a tile one warp has."""
-        return ROWS * self.width // (WARPS * PATCH_ROWS * PATCH_COLUMNS)
+    def subtiles(self) -> int:
+        """How many subtiles of a tile one warp has."""
+        return ROWS * self.width // (WARPS * SUBTILE_ROWS * SUBTILE_COLUMNS)
 
     @property
     def vector_length(self) -> int:
@@ -94,8 +94,8 @@ class Plan:
         sizes = (
             self.stages * ROWS * TERMS * 2,
             self.stages * self.columns * TERMS * 2,
-            warps * self.load_slots * len(signature.tma_inputs) * PATCH_BYTES,
-            warps * self.store_slots * len(signature.tma_outputs) * PATCH_BYTES,
+            warps * self.load_slots * len(signature.tma_inputs) * SUBTILE_BYTES,
+            warps * self.store_slots * len(signature.tma_outputs) * SUBTILE_BYTES,
             CONSUMERS * len(signature.vectors) * self.vector_length * 4,
             self.stages * 8,
             self.stages * 8,
@@ -121,7 +121,7 @@ def choose_plan(signature: Signature, small_epilogue: bool = False) -> Plan:
     matrices = signature.kinds.count("tile") + len(signature.output_dtypes)
     by_tma = len(signature.tma_inputs) + len(signature.tma_outputs)
     if signature.shallow and small_epilogue and matrices == by_tma <= 3:
-        return replace(plan, unrolled=plan.patches)
+        return replace(plan, unrolled=plan.subtiles)
     return plan
 
 

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .attention import attention_kernel, combine_splits, survey_mask
-from .attention_tiles import Tiles, Work, choose_tiles
-from .launch import (
+from ..launch import (
     FLOAT32_PRECISION,
     Launch,
     Sizes,
@@ -18,6 +16,8 @@ from .launch import (
     is_tracing,
     power_of_2,
 )
+from .attention_tiles import Tiles, Work, choose_tiles
+from .flash import attention_kernel, combine_splits, survey_mask
 
 MOST_DECODE_QUERIES = 16
 MOST_SPLITS = 32
@@ -33,6 +33,15 @@ class MaskLayout(NamedTuple):
     dtype: torch.dtype
 
 
+class Scoring(NamedTuple):
+    """A query sees keys up to so far ``behind`` and ``ahead`` of it. Causal is ``ahead=0``."""
+
+    behind: int | None
+    ahead: int | None
+    scale: float | None
+    cap: float | None
+
+
 class Problem(NamedTuple):
     query_shape: Sizes
     value_shape: Sizes
@@ -41,8 +50,8 @@ class Problem(NamedTuple):
     key_steps: Sizes
     value_steps: Sizes
     mask: MaskLayout | None
-    is_causal: bool
-    scale: float | None
+    scoring: Scoring
+    sink_step: int
     dtype: torch.dtype
     hopper: bool
     multiprocessors: int
@@ -69,7 +78,10 @@ def plan_attention(problem: Problem) -> Plan:
     pack = group if work == "decode" else 1
     programs = batch * (heads // pack) * ceil_div(queries * pack, tiles.rows)
 
-    scale = size**-0.5 if problem.scale is None else float(problem.scale)
+    behind, ahead, scale, cap = problem.scoring
+    scale, before_cap = size**-0.5 if scale is None else float(scale), 0.0
+    if cap is not None:  # The kernel scales what tanh gives.
+        scale, before_cap = float(cap), scale / cap
     # A scale moves outside the maximum only if it is positive, and no mask is added to the scores.
     natural = not 1e-30 < scale < 1e30 or (mask is not None and mask.dtype != torch.bool)
     mask_steps = (0,) * 4 if mask is None else broadcast_steps(mask.shape, mask.strides, 4)
@@ -97,11 +109,11 @@ def plan_attention(problem: Problem) -> Plan:
     tma = work != "decode" and _suits_tma(problem)
     main = Launch(
         attention_kernel, (programs, splits), queries, keys, heads // pack, band, split_tiles,
-        scale if natural else scale * math.log2(math.e),
+        scale if natural else scale * math.log2(math.e), before_cap, problem.sink_step,
         *out_steps, *problem.query_steps, *problem.key_steps, *problem.value_steps,
         *mask_steps, 0 if mask is None else keys, *survey_steps,
         size, padded, value_size, value_padded, group, pack, tiles.rows, tiles.keys,
-        problem.is_causal, one_mask_row, natural,
+        behind, ahead, cap is not None, one_mask_row, natural,
         tma, FLOAT32_PRECISION if itemsize == 4 else None, tiles.masked_stages, overlap,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

@@ -24,7 +24,7 @@ accumulators, and a thread finds matching elements of the two in its own registe
 M, N, K and the strides are arguments. TMA reads zeros beyond the edges and drops writes there,
 which also serves the spare block of a cluster when the number of tiles is odd.
 
-``cutedsl_patches`` runs the epilogue, ``cutedsl_plan`` lays out shared memory, and
+``cutedsl_subtiles`` runs the epilogue, ``cutedsl_plan`` lays out shared memory, and
 ``cutedsl_launch`` compiles and launches. All keep to what CuTeDSL 4.3.5 has.
 """
 
@@ -41,7 +41,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int16, Int32, Int64
 from cutlass.cute.nvgpu import cpasync, warpgroup
 
-from .cutedsl_patches import Work, describe, finish, init_barriers, prepare
+from .cutedsl_epilogue import Work, describe, finish, init_barriers, prepare
 from .cutedsl_plan import BAND, CLUSTER, CONSUMERS, ROWS, TERMS, THREADS, WARPS, Plan
 from .cutedsl_ptx import ELEMENTS, GLOBAL, K_MAJOR, claim_registers, divide, keep_registers, tma_map
 

@@ -1,0 +1,97 @@
+"""Launch the product of ``packed.py`` around a generated epilogue."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+
+from ..gemm.generated import constants, load, numbered
+from ..gemm.unpacking import Layout
+from ..launch import FLOAT32_PRECISION, Launch, Launcher, ceil_div, is_aligned, power_of_2
+from .overlap import can_overlap
+
+_ENTRY = """
+
+from fxsurgery.kernels.decode.packed import multiply_packed
+
+
+@triton.jit(do_not_specialize=["rows"])
+def packed_product({outputs}x, {codes}{scales}{inputs}gain, shift, rows, eps, {declared}):
+    multiply_packed(
+        epilogue, {kinds}, {parts}, {heights}, x, gain, shift, ({codes}), ({scales}), ({outputs}),
+        ({inputs}), rows, eps, {options},
+    )
+"""
+_OPTIONS = "WIDTH DEPTH X_STEP NORM BLOCKS GROUPS HALVES ROWS COLUMNS COUNT STAGES SPAN PRECISION"
+_OPTIONS += " OVERLAP AHEAD THREADS"
+
+
+class Tile(NamedTuple):
+    """``blocks`` of 16 bytes of each of ``columns`` channels are read in one step."""
+
+    rows: int
+    columns: int
+    blocks: int
+    warps: int
+    stages: int
+
+
+def choose_tile(rows: Any, width: int, halves: int, gated: bool, itemsize: int) -> Tile:
+    if known(rows == 1):  # A thread unpacks eight blocks for each that it loads of the input.
+        return Tile(1, 4 if gated else 8, 128, 4, 1)
+    blocks = 16 // halves // (itemsize // 2)
+    if known(rows <= 16):  # Narrow products need small tiles to fill the GPU.
+        return Tile(16, 32, blocks, 4, 3) if width >= 8192 else Tile(16, 16, blocks, 2, 3)
+    return Tile(64 if known(rows <= 64) or itemsize > 2 else 128, 64, max(blocks // 4, 1), 4, 3)
+
+
+def prepare(
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    codes: Sequence[Tensor],
+    scales: Tensor,
+    kinds: tuple[str, ...],
+    gated: bool,
+    source: str,
+    norm: str,
+    eps: float,
+) -> Launcher:
+    """A ``Launcher`` of the outputs, x, the codes, the scales, the inputs, the gain and the shift.
+
+    The weights are packed alike, the last stride of ``x`` is 1, and the rest is contiguous.
+    """
+    rows, width, depth = x.shape[0], int(outputs[0].shape[1]), int(x.shape[1])
+    heights = (width,) if gated else tuple(int(each.shape[0]) for each in codes)
+    layout = Layout.of(codes[0], scales)
+    tile = choose_tile(rows, width, layout.halves, gated, x.itemsize)
+    programs = ceil_div(rows, tile.rows) * sum(ceil_div(each, tile.columns) for each in heights)
+    overlap = tile.rows <= 16 and can_overlap(x.device)
+    ahead = min(16 * layout.blocks, 2048) if all(map(is_aligned, codes)) else 0
+    return Launch(
+        _entry(source, kinds, len(outputs), len(codes), 1 + gated, heights), (programs,),
+        rows, float(eps), width, depth, int(x.stride(0)), norm, *layout,
+        tile.rows, tile.columns, min(tile.blocks, power_of_2(layout.blocks)), tile.stages,
+        min(max(power_of_2(depth), 16), 4096 if tile.rows == 1 else 512),
+        FLOAT32_PRECISION if x.dtype == torch.float32 else None,
+        overlap, ahead, 32 * tile.warps, num_warps=tile.warps, launch_pdl=overlap,
+    )  # fmt: skip
+
+
+@functools.cache
+def _entry(
+    source: str,
+    kinds: tuple[str, ...],
+    outputs: int,
+    weights: int,
+    parts: int,
+    heights: tuple[int, ...],
+) -> Any:
+    counts = {"outputs": outputs, "codes": weights, "scales": weights, "inputs": len(kinds)}
+    names = {name: numbered(name, count) for name, count in counts.items()}
+    fixed = {"kinds": kinds, "parts": parts, "heights": heights}
+    return load(source + _ENTRY.format(**names, **fixed, **constants(_OPTIONS))).packed_product

@@ -1,0 +1,1 @@
+"""Kernels that work along the last axis: norms, gates, quantisers and RoPE."""

@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+from fxsurgery import ops
+from fxsurgery.passes.weights.grids import Format, nearest
+from tests.kernels.support import (
+    DTYPES,
+    HALF,
+    INTERPRETED,
+    assert_identical,
+    check,
+    gpu_only,
+    normal,
+    run,
+    runs_kernels,
+)
+from tests.kernels.test_decode import GATED, RESIDUAL, check_results, matrices
+from tests.kernels.test_experts import operands
+
+pytestmark = runs_kernels
+FORMATS = [Format("int4", 64), Format("int8"), Format("fp8", 32)]
+FORMATS += [] if INTERPRETED else [Format("int4"), Format("int4", 128), Format("int8", 32)]
+each_format = pytest.mark.parametrize("format", FORMATS, ids=str)
+
+
+def packed(heights, depth, format, dtype=HALF):
+    pairs = (nearest(weight, format) for weight in matrices(heights, depth, dtype))
+    return map(list, zip(*pairs, strict=True))
+
+
+@each_format
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_dequantize_is_exact(format, dtype):
+    args = *nearest(normal(3, 7, 333, dtype=dtype), format), 333
+    assert_identical(run(ops.dequantize, *args), ops.dequantize.reference(*args))
+
+
+@each_format
+@pytest.mark.parametrize("rows", [0, 1, 5, 70, 513])
+def test_a_linear_of_any_number_of_rows(format, rows):
+    weight = nearest(matrices([37], 150)[0], format)
+    check(ops.packed_linear, normal(1, rows, 150), *weight, normal(37) if rows % 2 else None)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 16])
+def test_three_projections_after_a_norm(rows, dtype):
+    depth = 4200 if rows == 1 else 300
+    x, norm = normal(rows, 1, depth, dtype=dtype), ("after_cast", normal(depth, dtype=dtype), None)
+    inputs = [normal(59, dtype=dtype), normal(rows, 1, 59, dtype=dtype)]
+    weights = packed((35, 7, 17), depth, FORMATS[0], dtype)
+    check_results(ops.packed_epilogue, (x, *weights, inputs), RESIDUAL, *norm, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 130, 520])
+@pytest.mark.parametrize("heights", [(42,), (21, 21)])
+def test_gate_and_up_in_one_weight_or_two(rows, heights):
+    norm = ("layer", normal(96), normal(96), 1e-6) if rows <= 16 else ()
+    weights = packed(heights, 96, Format("int4", 32))
+    check_results(ops.packed_epilogue, (normal(96, rows).t(), *weights, []), GATED, *norm)
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [1, 90])
+def test_experts(format, tokens):
+    x, gate_up, down, *routed = operands(tokens, 4, 2, 150, 70)
+    codes, scales = zip(nearest(gate_up, format), nearest(down, format), strict=True)
+    check(ops.packed_experts, x, *codes, *routed, *scales, "silu")
+
+
+@gpu_only
+@each_format
+@pytest.mark.parametrize("rows", [1, 16, 300, 2000])
+def test_a_layer_of_a_large_model(format, rows):
+    check(ops.packed_linear, normal(rows, 14336), *nearest(matrices([4096], 14336)[0], format))
+
+
+@gpu_only
+def test_codes_past_two_to_the_31_bytes():
+    x, height = normal(1, 8192), 2**18 + 3
+    codes = torch.randint(-127, 128, (height, 8192), dtype=torch.int8, device="cuda")
+    scales = normal(height, 1, 1) / 1e4
+    expected = ops.packed_linear.reference(x, codes[-64:], scales[-64:])
+    torch.testing.assert_close(ops.packed_linear(x, codes, scales)[:, -64:], expected)
