@@ -1,0 +1,1 @@
+"""Programs, and facts about their graphs and nodes."""

@@ -68,11 +68,10 @@ class Calling:
         parameters: Sequence[str] = (),
         fixed: Mapping[str, Any] | None = None,
     ) -> Calling:
-        args, kwargs = pytree.tree_unflatten(range(in_spec.num_leaves), in_spec)
-        is_flat = all(isinstance(each, int) for each in (*args, *kwargs.values()))
-        return cls(
-            in_spec, out_spec, len(args), tuple(kwargs), tuple(parameters), fixed or {}, is_flat
-        )
+        args, kwargs = in_spec.children()
+        is_flat = all(each.is_leaf() for each in (*args.children(), *kwargs.children()))
+        names = args.num_children, tuple(kwargs.context), tuple(parameters)
+        return cls(in_spec, out_spec, *names, fixed or {}, is_flat)
 
     @property
     def names(self) -> list[str]:

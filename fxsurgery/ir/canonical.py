@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fxsurgery.ir import nodes
-from fxsurgery.ir.shims import OpOverload, expression, overload_name
+from fxsurgery.ir.shims import OpOverload, bounds, expression, overload_name
 
 _FAMILIES = {
     "cast": "to _to_copy type_as dim_order_ops._to_dim_order_copy prims.convert_element_type",
@@ -44,6 +44,7 @@ _SAID_BY_RESULT = frozenset(
     {"device", "layout", "pin_memory", "memory_format", "non_blocking", "half_to_float"}
     | {"cudnn_enable", "cudnn_enabled"}
 )
+_GIVEN_A_SHAPE = ("view", "view_copy", "_unsafe_view", "reshape", "expand", "expand_copy")
 _FAR_END = 2**63 - 1
 
 
@@ -84,6 +85,8 @@ def canonical(node: Node) -> Call:
     first = next(iter(args.values()), None)
     if nodes.op_name(node) == "square":
         return Call("pow", {"self": first, "exponent": 2})
+    if name == "reshape" and _may_lose_an_axis(node):
+        return Call("squeeze", args)
     if name in ("cast", "copy", "reshape", "expand"):
         return Call(name, {"self": first})
     args = {key: value for key, value in args.items() if key not in _SAID_BY_RESULT}
@@ -105,6 +108,30 @@ def canonical(node: Node) -> Call:
     if args.get("dtype") == nodes.value_of(operand).dtype:
         args["dtype"] = None
     return Call(name, _with_plain_defaults(name, args))
+
+
+def _may_lose_an_axis(node: Node) -> bool:
+    """Tracing takes a dynamic size for 2 or more, so it records a squeeze of one as idle."""
+    if nodes.op_name(node) not in ("squeeze", "squeeze_copy"):
+        return False
+    args = nodes.arguments(node)
+    value, axes = nodes.value_of(args["self"]), args.get("dim")
+    sizes = nodes.shape_of(value)
+    if sizes and axes is not None:
+        sizes = tuple(sizes[axis] for axis in ([axes] if isinstance(axes, int) else axes))
+    return any(not isinstance(n, int) and bounds(n, value.fake_mode, {})[0] <= 1 for n in sizes)
+
+
+def of_uncertain_rank(graph: Graph) -> set[Node]:
+    """The values that have fewer axes than their metadata says when a dynamic size is 1."""
+    found = set(filter(_may_lose_an_axis, graph.nodes))
+    pending = list(found)
+    while pending:
+        for user in pending.pop().users:
+            if user not in found and nodes.op_name(user) not in _GIVEN_A_SHAPE:
+                found.add(user)
+                pending.append(user)
+    return found
 
 
 def _with_plain_defaults(name: str, args: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,3 +90,37 @@ def retrace_dynamo_graph(graph_module: fx.GraphModule, inputs: Sequence[Any]) ->
     same_grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
     with same_grad_mode, mode, enable_python_dispatcher():
         return make_fx(run, pre_dispatch=True)(*fakes)
+
+
+def save_programs(file: Any, programs: Mapping[str, Any], extra_files: Mapping[str, str]) -> None:
+    from torch.export.pt2_archive._package import package_pt2
+
+    package_pt2(file, exported_programs=dict(programs), extra_files=dict(extra_files))
+
+
+def load_programs(file: Any) -> dict[str, Any]:
+    from torch.export.pt2_archive._package import load_pt2
+
+    return dict(load_pt2(file).exported_programs)
+
+
+def mark_dynamic(tensor: torch.Tensor, axes: Sequence[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+
+
+def compiler_errors() -> tuple[type[Exception], type[Exception]]:
+    """What Dynamo raises once it has compiled a function too often, and for any failure."""
+    from torch._dynamo import exc
+
+    return exc.FailOnRecompileLimitHit, exc.TorchDynamoException
+
+
+def recompile_limit(count: int) -> Any:
+    return torch._dynamo.config.patch(recompile_limit=count)
+
+
+def unfused_flex_attention(*operands: Any) -> Any:
+    """What the ``flex_attention`` operator computes unless it is compiled."""
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    return math_attention(*operands)

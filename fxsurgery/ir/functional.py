@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -18,7 +18,9 @@ _OUT_OF_PLACE = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor_
 
 
 def remove_private_writes(graph_module: GraphModule) -> bool:
-    """Turn writes that nothing else can observe into plain calls. True if no write is left."""
+    """Turn writes that nothing else can observe into plain calls. False if a retrace is needed."""
+    if any(map(nodes.needs_retracing, graphs.all_nodes(graph_module))):
+        return False
     functional = True
     for node in filter(nodes.writes, graphs.all_nodes(graph_module)):
         twin = _out_of_place(node) if _is_private(node) else None
@@ -46,13 +48,8 @@ def _out_of_place(node: Node) -> OpOverload | None:
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return None
     name = nodes.operator_name(op)
-    packet = getattr(aten, _OUT_OF_PLACE.get(name, name.removesuffix("_")), None)
-    twin = getattr(packet, shims.overload_name(op), None)
-    if twin is None or nodes.may_write(twin) or torch.Tag.nondeterministic_seeded in op.tags:
-        return None
-    if [a.name for a in shims.schema(twin).arguments] != [
-        a.name for a in shims.schema(op).arguments
-    ]:
+    twin = _twin(op, _OUT_OF_PLACE.get(name, name.removesuffix("_")))
+    if twin is None or nodes.may_write(twin):
         return None
     old = nodes.value_of(node)
     args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value_of)
@@ -61,6 +58,62 @@ def _out_of_place(node: Node) -> OpOverload | None:
     # In place, a result keeps its dtype and layout; out of place it may not.
     same = nodes.type_of(new) == nodes.type_of(old) and nodes.layout_of(new) == nodes.layout_of(old)
     return twin if same else None
+
+
+def in_place_twin(node: Node) -> OpOverload | None:
+    """The operator that computes the node's value in the memory of its first operand."""
+    op, first = node.target, next(iter(node.args), None)
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or not nodes.is_tensor(first):
+        return None
+    twin = _twin(op, f"{nodes.operator_name(op)}_")
+    if twin is None or torch.Tag.inplace_view in twin.tags or nodes.aliased_input(node):
+        return None
+    same_type = nodes.type_of(nodes.value_of(node)) == nodes.type_of(nodes.value_of(first))
+    return twin if same_type else None
+
+
+def _twin(op: OpOverload, name: str) -> OpOverload | None:
+    """The overload of another operator that takes the same arguments."""
+    twin = getattr(getattr(aten, name, None), shims.overload_name(op), None)
+    if twin is None or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    mine, theirs = ([a.name for a in shims.schema(each).arguments] for each in (op, twin))
+    return twin if mine == theirs else None
+
+
+class Written(NamedTuple):
+    """An operand that a functionalised call writes: one of its bases, or a view of that."""
+
+    base: int
+    view: tuple[Any, ...] = ()
+
+    def of(self, base: torch.Tensor) -> torch.Tensor:
+        if not self.view:
+            return base
+        kind, *how = self.view
+        if kind == "slice":
+            return base.narrow(how[0], how[1], how[2] - how[1])
+        return base.as_strided(how[0], how[1], how[2])
+
+
+def written_operands(
+    op: OpOverload, wrapped: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Written]]:
+    """From the keywords of ``auto_functionalized``: its bases, and each tensor that it writes."""
+    bases, found = list(wrapped.get("_all_bases", ())), {}
+    for name in (argument.name for argument in shims.schema(op).arguments if argument.is_write):
+        if name in wrapped:
+            found[name] = Written(len(bases))
+            bases.append(wrapped[name])
+            continue
+        fields = {key.removeprefix(f"_{name}_"): value for key, value in wrapped.items()}
+        view: tuple[Any, ...] = ()
+        if "storage_offset" in fields:
+            view = "strided", fields["size"], fields["stride"], fields["storage_offset"]
+        elif "slice_dim" in fields:
+            view = "slice", fields["slice_dim"], fields["slice_start"], fields["slice_end"]
+        found[name] = Written(fields["base_index"], view)
+    return bases, found
 
 
 def reveal_written_aliases(graph_module: GraphModule) -> set[Any]:
@@ -96,14 +149,17 @@ def copy_overwritten_results(graph: fx.Graph, written: Mapping[int, str], dialec
         if owner is None or owner.op != "placeholder":
             continue
         if index in written or owner.name in written.values():
-            results[index] = _cloned(result, output, dialect)
+            results[index] = cloned(result, output, dialect)
             output.args = (tuple(results),)
 
 
-def _cloned(node: Node, before: Node, dialect: Dialect) -> Node:
+def cloned(
+    node: Node, before: Node, dialect: Dialect, layout: torch.memory_format | None = None
+) -> Node:
     mode = shims.fake_mode_of(node.graph)
     scratch = shims.scratch_mode(mode)
-    traced = shims.trace(torch.clone, [shims.rebuilt_in(scratch, nodes.value_of(node))], scratch)
+    value = shims.rebuilt_in(scratch, nodes.value_of(node))
+    traced = shims.trace(lambda x: x.clone(memory_format=layout), [value], scratch)
     traced = dialect.convert(traced) if dialect.convert else traced
     *_, clone = (each for each in traced.graph.nodes if each.op == "call_function")
     with node.graph.inserting_before(before):

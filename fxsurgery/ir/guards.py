@@ -18,6 +18,7 @@ from torch.fx import Node
 from fxsurgery.errors import SurgeryWarning
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.calling import Calling, skeleton
+from fxsurgery.ir.paths import leaves_with_path
 from fxsurgery.ir.shims import pytree
 
 
@@ -45,7 +46,7 @@ def of_exported(exported: ExportedProgram, calling: Calling) -> tuple[str, ...]:
             f"The program holds only while {unknown[0]}, which names none of its inputs, so calls "
             "are not checked against that. Capture the model itself to have them checked.",
             SurgeryWarning,
-            stacklevel=6,
+            stacklevel=9,
         )
     return traced or tuple(guard for guard in guards if guard not in unknown)
 
@@ -117,5 +118,5 @@ def _paths(calling: Calling) -> list[tuple[str, str]]:
     return [
         (name, pytree.keystr(path))
         for name, argument in zip(calling.names, (*args, *kwargs.values()), strict=True)
-        for path, _ in pytree.tree_leaves_with_path(argument)
+        for path, _ in leaves_with_path(argument)
     ]

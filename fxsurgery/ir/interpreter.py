@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx import GraphModule, Node
 
-from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir import collectives, graphs, nodes
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
@@ -53,6 +53,8 @@ class Interpreter:
         target: Any = node.target
         if nodes.is_metadata_check(node):
             return None
+        if collectives.kind_of(node):
+            return collectives.call(node, args, kwargs)
         if nodes.op_name(node) == "cond":
             # The operator itself would compile the branches and hide them from this class.
             return (args[1] if args[0] else args[2])(*args[3])
@@ -83,14 +85,16 @@ def retargeted(
     return target, tuple(map(move, args)), {key: move(value) for key, value in kwargs.items()}
 
 
-def runnable(source: GraphModule, device: torch.device | None = None) -> GraphModule:
-    """A copy to call as generated Python: no metadata checks, and on ``device`` if one is given."""
-    graph_module = graphs.copy_graph_module(source, lazy=False)
+def runnable(
+    source: GraphModule, device: torch.device, *, unless_on: torch.device | None = None
+) -> GraphModule:
+    """A copy to call as generated Python: without metadata checks, and moved to ``device``."""
+    graph_module = graphs.copy_graph_module(source)
     for _, nested in graphs.nested_graphs(graph_module):
         for node in list(nested.graph.nodes):
             if nodes.is_metadata_check(node):
                 nested.graph.erase_node(node)
-            elif device is not None:
+            elif device != unless_on:
                 call = retargeted(node.target, node.args, node.kwargs, device)
                 node.target, node.args, node.kwargs = call
         nested.recompile()

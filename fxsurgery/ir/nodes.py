@@ -6,18 +6,21 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import GraphModule, Node, map_arg
 
 from fxsurgery.ir import shims
 from fxsurgery.ir.shims import SYMBOLIC, HigherOrderOperator, OpOverload, expression
 
 _FUNCTIONALISING = ("auto_functionalized", "auto_functionalized_v2")
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n[ \t]*(.*)')
+_GENERATED_FILE = "<eval_with_key>"
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"
+_CAPTURE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "capture")
 # These may return their input although their schemas do not say so.
 _UNDECLARED_ALIASES = frozenset(
     {"dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout", "type_as"}
@@ -26,6 +29,10 @@ _UNDECLARED_ALIASES = frozenset(
 )
 # While they learn, these update their running statistics, and their schemas do not say so.
 _UNDECLARED_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm")
+_COLLECTIVES = frozenset(
+    {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd"}
+    | {"_dtensor", "symm_mem"}
+)
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
@@ -83,16 +90,25 @@ def _defaults(op: OpOverload) -> dict[str, Any]:
     return {argument.name: shims.default_of(argument) for argument in shims.schema(op).arguments}
 
 
+def by_schema(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**_defaults(op), **dict(zip(_defaults(op), args, strict=False)), **kwargs}
+
+
+def as_call(op: OpOverload, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The inverse of ``by_schema``."""
+    given, declared = by_schema(op, (), named), shims.schema(op).arguments
+    keywords = {each.name: given[each.name] for each in declared if each.kwarg_only}
+    return tuple(given[each.name] for each in declared if not each.kwarg_only), keywords
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """The call's arguments by their schema names, defaults filled in."""
     op = operator_of(node)
     if not isinstance(op, OpOverload):
         return {**{f"arg{i}": arg for i, arg in enumerate(node.args)}, **node.kwargs}
-    named = dict(_defaults(op))
     if not is_functionalised(node):
-        named.update(zip(_defaults(op), node.args, strict=False))
-        return {**named, **node.kwargs}
-    named.update(node.kwargs)
+        return by_schema(op, node.args, node.kwargs)
+    named = by_schema(op, (), node.kwargs)
     bases = named.pop("_all_bases", ())
     for name in _defaults(op):
         index = named.pop(f"_{name}_base_index", None)
@@ -158,6 +174,18 @@ def type_of(value: Any) -> Any:
     return expression(value)
 
 
+def common_dtype(left: Any, right: Any) -> torch.dtype:
+    """The dtype to which PyTorch converts two operands before it compares them."""
+
+    def like(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty((0,) * min(value.dim(), 1), dtype=value.dtype, device="meta")
+        return value.node.pytype() if isinstance(value, SYMBOLIC) else type(value)()
+
+    with shims.outside_any_trace():
+        return torch.result_type(like(value_of(left)), like(value_of(right)))
+
+
 def describe(value: Any) -> str:
     """``bf16[2, length, 64]`` for a tensor, and the like for other values."""
     if isinstance(value, torch.Tensor):
@@ -169,9 +197,15 @@ def describe(value: Any) -> str:
     return shims.size_text(value) if isinstance(value, SYMBOLIC) else repr(value)
 
 
+def module_calls(node: Node) -> dict[str, Any]:
+    """Export's record of the calls around the node, less the one it invents for nodes it adds."""
+    recorded = node.meta.get("nn_module_stack") or {}
+    return {key: call for key, call in recorded.items() if key != _NO_MODULE}
+
+
 def module_stack(node: Node) -> list[tuple[str, str]]:
     """``(path, class name)`` of each module around the node, outermost first, root left out."""
-    entries = (node.meta.get("nn_module_stack") or {}).values()
+    entries = module_calls(node).values()
     return [(path, getattr(kind, "__name__", kind)) for path, kind in entries if path]
 
 
@@ -192,8 +226,9 @@ def source_line(node: Node) -> SourceLine | None:
     frames = [
         SourceLine(file, int(line), text.strip())
         for file, line, text in _FRAME.findall(node.meta.get("stack_trace") or "")
+        if not file.startswith(_GENERATED_FILE)
     ]
-    frames = [frame for frame in frames if os.path.dirname(frame.file) != os.path.dirname(__file__)]
+    frames = [frame for frame in frames if os.path.dirname(frame.file) != _CAPTURE_FOLDER]
     own = [frame for frame in frames if not frame.file.startswith(torch.__path__[0] + os.sep)]
     return (own or frames)[-1] if frames else None
 
@@ -229,6 +264,24 @@ def writes(node: Node) -> bool:
     return True
 
 
+def is_triton_launch(node: Node) -> bool:
+    """A ``wrap_triton`` launch. It writes to its operands, and the graph does not say to which."""
+    return op_name(node) == "triton_kernel_wrapper_mutation"
+
+
+def needs_retracing(node: Node) -> bool:
+    """Whether the node is Python that export recorded as it stands, and a retrace dissolves.
+
+    ``vmap`` is calls that switch a mode on and off, so their order matters and no edge says so.
+    A ``score_mod`` indexes a tensor through a Python class. A Triton launch hides its writes.
+    """
+    if is_triton_launch(node):
+        return True
+    if op_name(node) == "flat_apply":
+        return any(isinstance(each, str) and each.endswith(".ModIndex") for each in node.args)
+    return op_name(node) == "_vmap_increment_nesting" or shims.is_batched(value_of(node))
+
+
 def is_random(node: Node) -> bool:
     op = operator_of(node)
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
@@ -240,14 +293,55 @@ def is_random(node: Node) -> bool:
     return rate != 0
 
 
+def embedding_tables(tokens: Node) -> list[Any]:
+    """The tables in which the value, or a view of it, is looked up."""
+    readers = (user for view in views_of(tokens) for user in view.users)
+    return [user.args[0] for user in readers if op_name(user) == "embedding"]
+
+
+def is_collective(node: Node) -> bool:
+    """Whether the node talks to other ranks, which wait for it."""
+    return getattr(operator_of(node), "namespace", "") in _COLLECTIVES
+
+
+def reaches_outside(op: Any) -> bool:
+    """Whether the operator is a collective, prints, or has a declared effect other than a check."""
+    if not isinstance(op, OpOverload):
+        return False
+    if op.namespace in ("aten", "profiler"):
+        return operator_name(op) == "_print"
+    return op.namespace in _COLLECTIVES or shims.has_declared_effect(op)
+
+
+def nested_nodes(node: Node) -> Iterator[Node]:
+    """The nodes of the graphs that the node runs, such as ``cond``'s branches, at any depth."""
+    for source in node.all_input_nodes if isinstance(node.target, HigherOrderOperator) else ():
+        if source.op == "get_attr":
+            held = operator.attrgetter(str(source.target))(node.graph.owning_module)
+            for inner in held.graph.nodes if isinstance(held, GraphModule) else ():
+                yield inner
+                yield from nested_nodes(inner)
+
+
 def has_effect(node: Node) -> bool:
     """Whether the node must stay although nothing reads its value."""
     if node.op != "call_function":
         return node.op != "get_attr"
-    op = unwrap(node.target)
+    op = operator_of(node)
     if isinstance(op, OpOverload):
-        return writes(node) or not shims.schema(op).returns
-    return op_name(node) == "with_effects" or (node.is_impure() and not is_functionalised(node))
+        if is_collective(node) or shims.has_declared_effect(op):
+            return True
+        return not is_functionalised(node) and (writes(node) or not shims.schema(op).returns)
+    inside = (n for n in nested_nodes(node) if n.op == "call_function" and not is_metadata_check(n))
+    return op_name(node) == "with_effects" or node.is_impure() or any(map(has_effect, inside))
+
+
+def reads_storage_offset(node: Node) -> bool:
+    """Whether the node fails, or gives another value, if its operand starts elsewhere in memory."""
+    name = op_name(node)
+    if name == "view" and is_tensor(node):
+        return value_of(node).itemsize > value_of(node.args[0]).itemsize
+    return name in ("view_as_complex", "as_strided", "sym_storage_offset")
 
 
 def aliased_input(node: Node) -> Node | None:

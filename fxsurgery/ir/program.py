@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import fx
@@ -23,11 +23,15 @@ from torch.export.graph_signature import (
 from torch.fx import GraphModule, Node
 
 from fxsurgery.errors import SurgeryError, suggestion
-from fxsurgery.ir import graphs, guards, nodes, shims
-from fxsurgery.ir.calling import Calling, Inputs, as_inputs, in_order, skeleton
+from fxsurgery.ir import collectives, graphs, guards, nodes, shims
+from fxsurgery.ir.calling import Calling, Inputs, as_inputs, in_order
 from fxsurgery.ir.dialect import ATEN, Dialect
+from fxsurgery.ir.generation import Generation
+from fxsurgery.ir.placement import Sharding
 from fxsurgery.ir.public import public
+from fxsurgery.ir.stored import Weights
 
+FORWARD = "forward"
 _MUTATIONS = (
     OutputKind.BUFFER_MUTATION,
     OutputKind.PARAMETER_MUTATION,
@@ -35,7 +39,7 @@ _MUTATIONS = (
 )
 
 
-@public("name graph nodes node modules weights example_inputs device exported")
+@public("name entry graph nodes node modules weights example_inputs device exported")
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """One state of a model under surgery. Steps make new programs that share the tensors.
@@ -44,6 +48,7 @@ class Program:
     so the graph itself changes nothing. Read it freely, but do not edit it.
     ``input_specs`` and ``weights`` are keyed by placeholder name. ``exposed`` names the
     intermediate values that follow the model's own outputs. ``guards`` are as in ``guards.py``.
+    ``shared_state`` has the keys of the weights that any entry of the same bundle writes.
     """
 
     name: str
@@ -58,15 +63,27 @@ class Program:
     verifiers: Sequence[Any] = ()
     exposed: tuple[str, ...] = ()
     guards: tuple[str, ...] = ()
+    entry: str = FORWARD
+    shared_state: frozenset[str] = frozenset()
+    generation: Generation | None = None
+    sharding: Sharding | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Weights):
+            object.__setattr__(self, "weights", Weights(self.weights))
 
     def __repr__(self) -> str:
-        return f"<Program {self.name}: {len(self.nodes)} nodes, {self.dialect.name}>"
+        return f"<Program {self.title}: {len(self.nodes)} nodes, {self.dialect.name}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         return self  # It never changes.
 
     def __reduce__(self) -> NoReturn:
         raise SurgeryError('Pickling would lose the graph\'s metadata. Use s.save("model.pt2").')
+
+    @property
+    def title(self) -> str:
+        return self.name if self.entry == FORWARD else f"{self.name}.{self.entry}"
 
     @property
     def graph(self) -> fx.Graph:
@@ -145,10 +162,24 @@ class Program:
         }
 
     @cached_property
+    def state(self) -> frozenset[str]:
+        """The placeholders of the weights that a run changes, of this entry or another."""
+        written = set(self.written.values())
+        return frozenset(
+            name
+            for name in self.weights
+            if name in written or self.input_specs[name].target in self.shared_state
+        )
+
+    @cached_property
     def constants(self) -> Mapping[str, Any]:
         """The weights that no run changes."""
-        written = set(self.written.values())
-        return {name: value for name, value in self.weights.items() if name not in written}
+        return cast(Weights, self.weights).without(self.state)
+
+    @cached_property
+    def share(self) -> collectives.Share | None:
+        """Which rank's part of a split model this is, if it needs the others."""
+        return collectives.share_in(self.graph)
 
     @property
     def device(self) -> torch.device:
@@ -161,11 +192,11 @@ class Program:
         """Checked inputs from a tensor, arguments, keywords or ``(args, kwargs)``."""
         call = as_inputs(given)
         args = call[0]
-        if len(args) == 2 and isinstance(args[0], tuple) and isinstance(args[1], Mapping):
-            # Either (args, kwargs), or a model that takes a tuple and a dictionary.
-            example = skeleton(self.calling.in_spec)
-            if [type(argument) for argument in example[0]] != [tuple, dict]:
-                call = as_inputs(*args)
+        # Either (args, kwargs), or a model that takes a tuple and a dictionary.
+        is_pair = len(args) == 2 and isinstance(args[0], tuple) and isinstance(args[1], Mapping)
+        taken = [each.type for each in self.calling.in_spec.child(0).children()]
+        if is_pair and taken != [tuple, dict]:
+            call = as_inputs(*args)
         self.check_inputs(self.calling.flatten(*call))
         return call
 
@@ -192,6 +223,12 @@ class Program:
                 raise SurgeryError(
                     f"Input {node.name!r} must be {nodes.describe(expected)}, not "
                     f"{nodes.describe(value)}. Convert it, or capture the model again with it."
+                )
+            captured = self.input_specs[node.name].arg
+            if value is not None and getattr(captured, "value", ...) is None:
+                raise SurgeryError(
+                    f"Input {node.name!r} was None in the example, so the graph does not read it. "
+                    "Capture the model again with it."
                 )
         try:
             shims.check_input_sizes(self.user_inputs, list(given), self.range_constraints)
@@ -226,10 +263,21 @@ class Program:
             weights={name: weights[name] for name in kept if name in weights},
         )
 
-    def private_weights(self) -> dict[str, Any]:
-        """The weights as new objects, ties kept, for a module that may move or write to them."""
-        written = {id(self.weights[name]) for name in self.written.values() if name in self.weights}
-        fresh: dict[int, Any] = {}
+    def without_weights(self, names: Collection[str]) -> Program:
+        """The program less some weights that it does not read."""
+        graph_module = graphs.copy_graph_module(self.graph_module)
+        for node in graphs.placeholders(graph_module.graph):
+            if node.name in names:
+                graph_module.graph.erase_node(node)
+        return self.with_graph(graph_module)
+
+    def private_weights(self, fresh: dict[int, Any] | None = None) -> dict[str, Any]:
+        """The weights as new objects, ties kept, for a module that may move or write to them.
+
+        ``fresh`` keeps them by the old ones' ``id``, so that several entries get the same.
+        """
+        written = {id(self.weights[name]) for name in self.state}
+        fresh = {} if fresh is None else fresh
         for weight in self.weights.values():
             if isinstance(weight, torch.Tensor) and id(weight) not in fresh:
                 data = weight.detach().clone() if id(weight) in written else weight.detach()

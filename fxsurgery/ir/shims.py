@@ -7,21 +7,28 @@ import functools
 import logging
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.effects import _get_effect
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ShapeEnv, statically_known_true
+from torch.fx.node import _side_effectful_functions
 from torch.utils import _pytree as pytree
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from fxsurgery.ir.lock import tracing_lock
+from fxsurgery.ir.used_names import UsedNames
 
 __all__ = [
     "SYMBOLIC",
@@ -32,10 +39,16 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "enable_python_dispatcher",
+    "is_fake",
     "pytree",
     "statically_known_true",
 ]
 
+any_requires_grad = torch._C._any_requires_grad
+below_autograd = torch._C._AutoDispatchBelowAutograd
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # A CPU build has none.
+
+ONNX_REGISTRY_LOGGER = "torch.onnx._internal.exporter._registration"
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 GUARD_NAMES = {**SYMPY_INTERP, "math": math, "inf": math.inf}
 _DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex32 complex64 complex128 bool"
@@ -58,8 +71,9 @@ def lazy_graph_module(root: torch.nn.Module | dict[str, Any], graph: fx.Graph) -
 
 def reserve_names(graph: fx.Graph, like: fx.Graph) -> None:
     """Keep new nodes from taking a name that ``like`` ever used."""
-    graph._graph_namespace._used_names |= like._graph_namespace._used_names
-    graph._graph_namespace._base_count.update(like._graph_namespace._base_count)
+    own, earlier = graph._graph_namespace, like._graph_namespace
+    own._used_names = UsedNames.after(earlier._used_names, own._used_names)
+    own._base_count.update(earlier._base_count)
 
 
 def has_plain_inputs(graph: fx.Graph) -> bool:
@@ -99,6 +113,17 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def has_declared_effect(op: OpOverload) -> bool:
+    """By ``torch.fx.node.has_side_effect``, or in PyTorch's registry of ordered effects."""
+    if op in _side_effectful_functions or op.overloadpacket in _side_effectful_functions:
+        return True
+    return op.namespace != "aten" and _get_effect(op) is not None
+
+
+def parse_schema(text: str) -> torch.FunctionSchema:
+    return torch._C.parse_schema(text)
+
+
 def overload_name(op: OpOverload) -> str:
     return op._overloadname
 
@@ -134,17 +159,26 @@ def size_text(size: Any) -> str:
 
 
 def with_dim_names(text: str, env: ShapeEnv | None) -> str:
-    """Text about sizes, with each ``Dim``'s name for its symbol. A file does not keep them."""
-    if env is None or not env.source_name_to_debug_name:
-        return text
+    """Text about sizes, with each ``Dim``'s name for its symbol."""
+    return _renamed(text, names) if (names := dim_names(env)) else text
+
+
+def dim_names(env: ShapeEnv | None) -> dict[str, str]:
+    if env is None or not (debug_names := env.source_name_to_debug_name):
+        return {}
     names: dict[str, str] = {}
     for symbol, sources in env.var_to_sources.items():
         for source in sources:
             # The root of a derived size has no axis of its own, and is a source of its own name.
-            name = env.source_name_to_debug_name.get(source.name, source.name)
+            name = debug_names.get(source.name, source.name)
             if name.isidentifier():
                 names.setdefault(str(symbol), name)
-    return _renamed(text, names)
+    return {s: debug_names[s] for s in map(str, env.var_to_range) if s in debug_names} | names
+
+
+def set_dim_names(env: ShapeEnv, names: Mapping[str, str]) -> None:
+    """A loaded symbol has no source, so it stands for its own."""
+    env.source_name_to_debug_name.update(names)
 
 
 def _renamed(text: str, names: Mapping[str, str]) -> str:
@@ -179,6 +213,7 @@ def fake_mode_of(graph: fx.Graph) -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv())
 
 
+@tracing_lock()
 def scratch_mode(like: FakeTensorMode | None = None) -> FakeTensorMode:
     """A fake mode that knows the symbols of ``like``, and whose guards stay its own."""
     if like is None or like.shape_env is None:
@@ -218,7 +253,7 @@ def symbol_count(mode: FakeTensorMode) -> int:
 @contextmanager
 def computing_metadata(mode: FakeTensorMode) -> Iterator[None]:
     """Run operators on a program's own fake tensors without narrowing its dynamic sizes."""
-    with ExitStack() as stack:
+    with tracing_lock(), ExitStack() as stack:
         if mode.shape_env is not None:
             stack.enter_context(mode.shape_env.suppress_guards())
             stack.enter_context(enable_python_dispatcher())
@@ -251,6 +286,7 @@ def before_any_guard(mode: FakeTensorMode, stop: Callable[[str], object]) -> Ite
 def outside_any_trace() -> Iterator[None]:
     """Rules may run inside a compilation or an autocast block, which must not touch their work."""
     with (
+        tracing_lock(),
         _disable_current_modes(),
         torch._guards.tracing(None),
         torch._C._DisableAutocast(),
@@ -263,11 +299,33 @@ def outside_any_trace() -> Iterator[None]:
 def quietly() -> Iterator[None]:
     """Fake tensors log each error before they raise it; ours are reported as refusals."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
+    with tracing_lock():
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            yield
+        finally:
+            logger.disabled = was_disabled
+
+
+@contextmanager
+def without_partial_graph() -> Iterator[None]:
+    """Export prints all that it had traced before a branch on values: thousands of lines."""
+    from torch.export import _trace
+
+    def unless_a_graph(text: Any = "", *more: Any, **options: Any) -> None:
+        if text is not getattr(sys.exception(), "partial_fx_graph", None):
+            print(text, *more, **options)
+
+    with tracing_lock(), mock.patch.dict(vars(_trace), print=unless_a_graph):
         yield
-    finally:
-        logger.disabled = was_disabled
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
+def is_batched(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_batchedtensor(value)
 
 
 def rebuilt_in(mode: FakeTensorMode, value: Any) -> Any:
@@ -324,6 +382,7 @@ def trace(
         return make_fx(traced, decompositions, pre_dispatch=not functionalize)(*values)
 
 
+@tracing_lock()
 def trace_as_run(function: Callable[..., Any], values: Sequence[Any]) -> fx.GraphModule:
     """The operators that run on these real values, along the branches that they take."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -386,3 +445,48 @@ def check_input_sizes(placeholders: list[fx.Node], values: list[Any], ranges: An
         for node, value in zip(placeholders, values, strict=True)
     ]
     _check_input_constraints_for_graph(placeholders, named, ranges)
+
+
+def destroy_library(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def redispatch_below_autograd(op: OpOverload, keys: Any, args: Any, kwargs: Any) -> Any:
+    with below_autograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **kwargs)
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells, in C++, whether distinct tensors are like these in all but their memory."""
+    guards: Any = torch._C._dynamo.guards
+    guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guard.check
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a transform or a tracer needs to see each operator that is called."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def end_failed_capture(device: int, pool: Any) -> None:
+    """A recording that fails leaves the allocator taking memory from its pool."""
+    torch._C._cuda_endAllocateToPool(device, pool)

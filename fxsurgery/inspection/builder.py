@@ -15,8 +15,9 @@ from torch import fx, nn
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings, free_symbols
 
+from fxsurgery.capture import lifting
 from fxsurgery.errors import SurgeryError, first_line
-from fxsurgery.ir import graphs, lifting, nodes, shims
+from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.shims import FakeTensor, FakeTensorMode, OpOverloadPacket, pytree
 
 _RESERVED = frozenset(

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import fxsurgery as fxs
+from fxsurgery.inspection.diff import diff
 from fxsurgery.ir import nodes
-from fxsurgery.ir.diff import diff
 from tests.support import family_surgery, use_rms_norm
 
 

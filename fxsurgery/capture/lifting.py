@@ -29,6 +29,7 @@ from fxsurgery.errors import CaptureError, first_line
 from fxsurgery.ir import edge, functional, graphs, guards, nodes, shims
 from fxsurgery.ir.calling import Calling
 from fxsurgery.ir.dialect import ATEN, Dialect
+from fxsurgery.ir.lock import tracing_lock
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import FakeTensor, FakeTensorMode, HigherOrderOperator, OpOverload, pytree
 
@@ -200,6 +201,7 @@ def weight_spec(node: Node, key: str, tensor: torch.Tensor) -> InputSpec:
     return InputSpec(InputKind.BUFFER, TensorArgument(node.name), key, persistent=True)
 
 
+@tracing_lock()
 def refresh_metadata(graph_module: GraphModule, mode: FakeTensorMode | None = None) -> None:
     """Compute every node's fake value from the placeholders', in a fake mode of the graph's own."""
     if mode is None:

@@ -11,11 +11,11 @@ from typing import Any, overload
 import torch
 from torch.fx import Node
 
+from fxsurgery.display.table import Table, Tabular
 from fxsurgery.errors import SurgeryError, first_line, suggestion
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload
-from fxsurgery.ir.table import Table, Tabular
 
 Test = Callable[[Node], Any]
 

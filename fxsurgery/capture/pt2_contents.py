@@ -32,7 +32,7 @@ _IMPORTED = re.compile(r'(?:default_factory_module|fqn)\\*": ?\\*"([^"\\:]*)')
 
 def code_in(archive: zipfile.ZipFile) -> Iterator[str]:
     """A description of each part that is more than data."""
-    names = archive.namelist()
+    names = [name for name in archive.namelist() if not is_extra(name)]
     # PyTorch's reader ignores case, so it could be shown another member than the one read here.
     members = {name.lower(): name for name in names}
     if len(members) < len(names):
@@ -49,6 +49,11 @@ def code_in(archive: zipfile.ZipFile) -> Iterator[str]:
                     yield f"a pickled object, {key!r}"
                 elif payload["use_pickle"]:
                     yield from _in_pickle(archive.read(members[stored]), key)
+
+
+def is_extra(name: str) -> bool:
+    """Whether a member is one of ``extra_files``, which are read as text whatever their names."""
+    return name.partition("/")[2].startswith("extra/")
 
 
 def _in_pickle(data: bytes, name: str) -> Iterator[str]:

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
+from fxsurgery.display.table import Table, Tabular
 from fxsurgery.errors import SurgeryError
+from fxsurgery.inspection.alignment import align, operands
 from fxsurgery.ir import graphs, nodes
-from fxsurgery.ir.alignment import align, operands
+from fxsurgery.ir.bundle import Bundle, same_weight
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.table import Table, Tabular
 
 # How many unchanged nodes a region may take in to reach inputs that both its sides read.
 _REACH = 64
@@ -45,7 +45,10 @@ class Change:
 
     @property
     def module(self) -> str:
-        return nodes.module_path(self.root)
+        """The innermost module that holds all the operators of the change."""
+        members = [n for n in self.removed or self.added if n.op == "call_function"] or [self.root]
+        stacks = [[path for path, _ in nodes.module_stack(node)] for node in members]
+        return next((p for p in reversed(stacks[0]) if all(p in each for each in stacks)), "")
 
     def __repr__(self) -> str:
         sides = f"{_tally(self.removed) or 'nothing'} -> {_tally(self.added) or 'nothing'}"
@@ -91,14 +94,46 @@ class Diff(Tabular):
         return Table(title if self else "No difference", ("at", "module", "removed", "added"), rows)
 
 
-def diff(before: Program, after: Program) -> Diff:
-    """Compare two programs: by name where steps kept the names, otherwise by structure."""
-    for program in (before, after):
-        if not isinstance(program, Program):
-            raise SurgeryError(
-                f"Cannot compare a {type(program).__name__}. Pass two programs, such as "
-                "s.original and s.program."
-            )
+@dataclass(frozen=True, eq=False, repr=False)
+class EntriesDiff(Diff):
+    """The differences of several ``entries`` together. ``before`` and ``after`` are the first's."""
+
+    entries: Mapping[str, Diff]
+
+    @cached_property
+    def removed(self) -> tuple[Node, ...]:
+        return tuple(node for each in self.entries.values() for node in each.removed)
+
+    @cached_property
+    def added(self) -> tuple[Node, ...]:
+        return tuple(node for each in self.entries.values() for node in each.added)
+
+    @cached_property
+    def changes(self) -> tuple[Change, ...]:
+        return tuple(change for each in self.entries.values() for change in each.changes)
+
+    def _table(self) -> Table:
+        rows = [(name, *row) for name, each in self.entries.items() for row in each._table().rows]
+        whole = super()._table()
+        return Table(whole.title, ("entry", *whole.columns), rows)
+
+
+def diff(before: Program | Bundle, after: Program | Bundle) -> Diff:
+    """Compare two programs: by name where steps kept the names, otherwise by structure.
+
+    Given the ``entries`` of two histories, it compares each with its namesake.
+    """
+    if isinstance(before, Bundle) and isinstance(after, Bundle):
+        entries = {name: diff(before[name], after[name]) for name in {**before, **after}}
+        first, *others = entries.values()
+        pairs = {old: new for each in entries.values() for old, new in each.paired.items()}
+        return EntriesDiff(first.before, first.after, pairs, entries) if others else first
+    if not (isinstance(before, Program) and isinstance(after, Program)):
+        other = after if isinstance(before, Program) else before
+        raise SurgeryError(
+            f"Cannot compare a {type(other).__name__}. Pass two programs, such as "
+            "s.original and s.program."
+        )
     paired: dict[Node, Node] = {}
     _align_nested(before.graph_module, after.graph_module, _same_inputs(before, after), paired)
     return Diff(before, after, paired)
@@ -124,16 +159,6 @@ def _same_inputs(before: Program, after: Program) -> dict[Node, Node]:
         if other is not None and same_weight(weight, after.weights[other]):
             pairs[before.nodes[name]] = after.nodes[other]
     return pairs
-
-
-def same_weight(a: Any, b: Any) -> bool:
-    if a is b or not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
-        return a is b
-    if nodes.type_of(a) != nodes.type_of(b):
-        return False
-    if a.is_meta or (a.data_ptr() == b.data_ptr() and a.stride() == b.stride()):
-        return True
-    return torch.equal(*(t.detach().contiguous().flatten().view(torch.uint8) for t in (a, b)))
 
 
 def _tally(members: Iterable[Node]) -> str:

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fxsurgery as fxs
-from fxsurgery.ir.cutting import cut
-from fxsurgery.ir.query import select
+from fxsurgery.inspection.cutting import cut
+from fxsurgery.inspection.selection import select
 from tests.support import assert_same, family_surgery, hugging_face, reloaded, use_rms_norm
 
 

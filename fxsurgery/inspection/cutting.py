@@ -12,13 +12,14 @@ import torch
 from torch import fx
 from torch.fx import Node
 
+from fxsurgery.capture import lifting
 from fxsurgery.errors import SurgeryError
-from fxsurgery.ir import graphs, lifting, nodes, shims
+from fxsurgery.inspection.selection import select
+from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.interpreter import Interpreter
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.query import select
 
 
 def cut(program: Program, what: Any, inputs: Inputs | None = None) -> Program:

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple, dataclass
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
-from torch import fx
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
+from fxsurgery.display.table import Table, Tabular
 from fxsurgery.errors import SurgeryError, suggestion
+from fxsurgery.inspection.flops import flops, has_no_formula
+from fxsurgery.inspection.rank_cost import RankCost
+from fxsurgery.inspection.selection import module_of
 from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.canonical import family
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.query import module_of
 from fxsurgery.ir.shims import OpOverload, pytree
-from fxsurgery.ir.table import Table, Tabular
+from fxsurgery.ir.stored import parts_of, stored_bytes
 
 _ROWS_THAT_FIT = 40
 _GATHERS = frozenset({"embedding", "index", "index_select", "gather"})
-# PyTorch's counter sees the matrix products in these once they are run on fake tensors.
-_COMPOSITE = frozenset({"einsum", "tensordot", "bilinear", "linalg_multi_dot", "linalg_matmul"})
-
-Shape = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -54,8 +50,10 @@ class Summary(Tabular, Mapping[str, Cost]):
     """The cost of each module, with all that is inside it, or of each operator.
 
     Every module can be looked up; the table stops at ``depth``. ``uncounted`` names the custom
-    operators that have no FLOP formula.
+    operators that have no FLOP formula. ``rank`` is what a rank of a split model holds and sends.
     """
+
+    rank: RankCost | None = None
 
     def __init__(
         self,
@@ -86,10 +84,11 @@ class Summary(Tabular, Mapping[str, Cost]):
         figures = ("ops", "parameters", "weight bytes", "FLOPs", "bytes moved")
         named = [*((key, self._costs[key]) for key in self._shown), ("total", self.total)]
         rows = [
-            (key, *(shims.with_dim_names(_short(n), self._sizes) for n in astuple(cost)))
+            (key, *(shims.with_dim_names(short_figure(n), self._sizes) for n in astuple(cost)))
             for key, cost in named
         ]
         missing = f" (FLOPs leave out {', '.join(self.uncounted)})" if self.uncounted else ""
+        missing += f": {self.rank}" if self.rank else ""
         return Table(self._title + missing, (self._by, *figures), rows, numeric=figures)
 
 
@@ -115,10 +114,10 @@ def summary(
         if nodes.is_within(path, within or ""):
             reader = next(iter(node.users), node) if node.op == "placeholder" else node
             own[path if by == "module" else nodes.op_name(reader)] += cost
-            if _has_no_formula(node):
+            if has_no_formula(node) and not nodes.is_collective(node):
                 uncounted[nodes.op_name(node)] = None
     total = sum(own.values(), Cost())
-    title = program.name + (f", within {within}" if within else "")
+    title = program.title + (f", within {within}" if within else "")
     if by == "op":
         shown = sorted(own, key=lambda key: -own[key].ops)
         return Summary(program, title, by, dict(own), total, shown, uncounted)
@@ -155,80 +154,7 @@ def _costs(program: Program) -> Iterator[tuple[Node, Cost]]:
         if isinstance(weight, torch.Tensor) and id(weight) not in seen:
             seen.add(id(weight))
             is_parameter = program.input_specs[name].kind == InputKind.PARAMETER
-            size = weight.numel()
-            yield program.nodes[name], Cost(0, size * is_parameter, size * weight.element_size())
-
-
-def _product_over(operand: int) -> Callable[[list[Shape], Shape], Any]:
-    return lambda given, result: 2 * math.prod(result) * given[operand][-1]
-
-
-def _convolution(given: list[Shape], result: Shape) -> Any:
-    return 2 * math.prod(result) * math.prod(given[1][1:])
-
-
-def _transposed_convolution(given: list[Shape], result: Shape) -> Any:
-    return 2 * math.prod(given[0]) * math.prod(given[1][1:])
-
-
-def _attention(given: list[Shape], result: Shape) -> Any:
-    query, key, value = given[:3]
-    return 2 * math.prod(result[:-1]) * key[-2] * (query[-1] + value[-1])
-
-
-_FORMULAS = {
-    name: formula
-    for names, formula in [
-        (
-            "linear matmul mm bmm mv dot _scaled_mm _int_mm fxsurgery.scaled_linear",
-            _product_over(0),
-        ),
-        ("addmm baddbmm addmv", _product_over(1)),
-        # A gated product is twice as wide as its result.
-        ("fxsurgery.linear_epilogue", lambda given, _: 2 * math.prod(given[0]) * given[1][0]),
-        ("conv1d conv2d conv3d convolution", _convolution),
-        ("conv_transpose1d conv_transpose2d conv_transpose3d", _transposed_convolution),
-        ("scaled_dot_product_attention fxsurgery.attention", _attention),
-        ("_scaled_dot_product_flash_attention_for_cpu", _attention),
-    ]
-    for name in names.split()
-}
-
-
-def _counter() -> ModuleType:
-    """PyTorch's FLOP counter imports Triton, so it waits until it is needed."""
-    return importlib.import_module("torch.utils.flop_counter")
-
-
-def flops(node: Node) -> Any:
-    """Two for each multiply-add of a matrix product, convolution or attention, masked or not."""
-    op, name = nodes.operator_of(node), nodes.op_name(node)
-    if name in _FORMULAS:
-        named = nodes.arguments(node)
-        formula = _transposed_convolution if named.get("transposed") else _FORMULAS[name]
-        given = [nodes.shape_of(a.meta["val"]) for a in named.values() if nodes.is_tensor(a)]
-        return formula(given, nodes.shape_of(pytree.tree_leaves(nodes.value_of(node))[0]))
-    if not isinstance(op, OpOverload) or nodes.is_functionalised(node):
-        return 0
-    if name not in _COMPOSITE and op.overloadpacket not in _counter().flop_registry:
-        return 0
-    mode = shims.scratch_mode(shims.fake_mode_of(node.graph))
-    args, kwargs = fx.map_arg(
-        (node.args, node.kwargs), lambda source: shims.rebuilt_in(mode, nodes.value_of(source))
-    )
-    with shims.computing_metadata(mode), _counter().FlopCounterMode(display=False) as counter:
-        op(*args, **kwargs)
-    return shims.expression(counter.get_total_flops())
-
-
-def _has_no_formula(node: Node) -> bool:
-    op = nodes.operator_of(node)
-    if not isinstance(op, OpOverload) or op.overloadpacket in _counter().flop_registry:
-        return False
-    name = nodes.op_name(node)
-    if op.namespace == "fxsurgery":
-        return name not in _FORMULAS and ("linear" in name or "matmul" in name)
-    return op.namespace not in ("aten", "prims", "dim_order_ops") or name in ("lstm", "gru")
+            yield program.nodes[name], Cost(0, weight.numel() * is_parameter, stored_bytes(weight))
 
 
 def bytes_moved(node: Node) -> Any:
@@ -255,17 +181,17 @@ def _copies(node: Node) -> bool:
 
 def _size(value: Any) -> Any:
     total = 0
-    for tensor in pytree.tree_leaves(value):
-        if isinstance(tensor, torch.Tensor):
+    for leaf in pytree.tree_leaves(value):
+        for tensor in parts_of(leaf):
             axes = zip(nodes.shape_of(tensor), map(shims.expression, tensor.stride()), strict=True)
             total += math.prod(size for size, stride in axes if stride != 0) * tensor.element_size()
     return total
 
 
-def _short(figure: Any) -> str:
+def short_figure(figure: Any) -> str:
     if not isinstance(figure, int):
         return str(figure.expand())
     for unit, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if figure >= max(scale, 10_000):
+        if abs(figure) >= max(scale, 10_000):
             return f"{figure / scale:.1f}{unit}"
     return str(figure)

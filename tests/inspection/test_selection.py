@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 import fxsurgery as fxs
-from fxsurgery.ir.query import select
-from fxsurgery.ir.table import Table
+from fxsurgery.display.table import Table
+from fxsurgery.inspection.selection import select
 from tests.support import family_surgery
 
 aten = torch.ops.aten

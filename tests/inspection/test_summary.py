@@ -5,7 +5,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import fxsurgery as fxs
-from fxsurgery.ir.summary import summary
+from fxsurgery.inspection.summary import summary
 from tests.support import family_surgery, hugging_face
 
 

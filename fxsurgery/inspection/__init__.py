@@ -1,0 +1,1 @@
+"""Selections, summaries, diffs, cuts and the graph builder."""
