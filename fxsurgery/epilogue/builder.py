@@ -40,7 +40,7 @@ class Value:
     operands: tuple[Term, ...] = ()
     buffer: str = ""
     is_truth: bool = False
-    from_product: bool = False
+    from_matmul: bool = False
     depth: int = 0
 
 
@@ -55,7 +55,7 @@ class Builder:
     """Equal calls give the same ``Value``, and calls on constants alone give a constant."""
 
     def __init__(self) -> None:
-        self.accumulators = tuple(Value(name, from_product=True) for name in ACCUMULATORS)
+        self.accumulators = tuple(Value(name, from_matmul=True) for name in ACCUMULATORS)
         self._made: dict[tuple[object, ...], Value] = {}
 
     def input(self, buffer: str, kind: Kind) -> Value:
@@ -80,8 +80,8 @@ class Builder:
             raise EpilogueError(f"An epilogue may be at most {MOST_DEPTH} operations deep.")
         # By their text, 0.0 differs from -0.0 and NaN equals itself.
         key = (operation, *(o if isinstance(o, Value) else repr(o) for o in operands))
-        from_product = any(value.from_product for value in values)
-        made = Value(operation, operands, "", gives == "t", from_product, depth)
+        from_matmul = any(value.from_matmul for value in values)
+        made = Value(operation, operands, "", gives == "t", from_matmul, depth)
         return self._made.setdefault(key, made)
 
     def number(self, term: Term) -> Term:
@@ -162,7 +162,7 @@ class Builder:
 def _stored(term: Term, dtype: torch.dtype, buffer: str) -> Value:
     if dtype not in DTYPES.values():
         raise EpilogueError(f"The output {buffer} is {dtype}, which an epilogue cannot store.")
-    if not (isinstance(term, Value) and term.from_product):
+    if not (isinstance(term, Value) and term.from_matmul):
         raise EpilogueError(f"The output {buffer} does not depend on the product.")
     if term.is_truth != (dtype == torch.bool):
         raise EpilogueError(f"The output {buffer} must be bool if, and only if, it is a truth.")

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from fxsurgery.epilogue.builder import Builder, Term
-from fxsurgery.epilogue.expression import EpilogueError
+from fxsurgery.epilogue.expression import ROUNDINGS, EpilogueError
 from fxsurgery.ir.canonical import Call
+from fxsurgery.ir.nodes import common_dtype, value_of
 
 _UNARY = {"neg", "abs", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "erf", "tanh", "sigmoid"}
 _UNARY |= {"relu", "silu"}
-_BINARY = {name: name for name in ("mul", "div", "eq", "ne", "lt", "le", "gt", "ge", "min", "max")}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_BINARY = {name: name for name in ("mul", "div", "min", "max", *_COMPARISONS)}
 _BINARY |= {"minimum": "min", "maximum": "max"}
 _LOGIC = {
     f"{family}_{name}": name
@@ -24,11 +26,16 @@ _FILLED = {"zeros_like": 0.0, "ones_like": 1.0}
 
 
 def translate(
-    builder: Builder, call: Call, dtype: torch.dtype, read: Callable[[Any], Term]
+    builder: Builder,
+    call: Call,
+    roles: Mapping[str, str],
+    dtype: torch.dtype,
+    read: Callable[[Any], Term],
 ) -> Term | None:
     """The value of a call that gives ``dtype``, or None if it is no pointwise operator we know.
 
-    ``read`` gives the value of one argument. Only an explicit cast rounds.
+    ``read`` gives the value of one argument, and ``roles`` are those of a custom op.
+    Only a cast rounds, explicit or that of a comparison's operand.
     """
     name, args, apply = call.name, call.args, builder.apply
 
@@ -40,10 +47,17 @@ def translate(
     if name in _BINARY and "other" in args:
         if args.get("rounding_mode") is not None:
             raise EpilogueError("it rounds its quotient")
-        return apply(_BINARY[name], number("self"), number("other"))
+        operands = [number("self"), number("other")]
+        if name in _COMPARISONS:
+            common = common_dtype(args["self"], args["other"])
+            for index, key in enumerate(("self", "other")):
+                # In bfloat16, x == 0.1 asks for 0.10009765625.
+                if common in ROUNDINGS and getattr(value_of(args[key]), "dtype", None) != common:
+                    operands[index] = builder.cast(operands[index], common)
+        return apply(_BINARY[name], *operands)
     if name in _LOGIC:
-        operands = (args[key] for key in ("self", "other") if key in args)
-        return apply(_LOGIC[name], *(builder.truth(read(operand)) for operand in operands))
+        given = (args[key] for key in ("self", "other") if key in args)
+        return apply(_LOGIC[name], *(builder.truth(read(operand)) for operand in given))
     if name in ("add", "sub", "rsub"):
         first, second = map(number, ("other", "self") if name == "rsub" else ("self", "other"))
         second = second if args["alpha"] == 1 else apply("mul", second, number("alpha"))
@@ -52,8 +66,9 @@ def translate(
         return builder.cast(read(args["self"]), dtype)
     if name == "gelu":
         return apply("gelu_tanh" if args["approximate"] == "tanh" else "gelu", number("self"))
-    if name == "fxsurgery.gated":
-        return apply("mul", apply(args["activation"], number("gate")), number("up"))
+    if roles.keys() == {"gate", "up", "nonlinearity"}:
+        gate, up = number(roles["gate"]), number(roles["up"])
+        return apply("mul", apply(args[roles["nonlinearity"]], gate), up)
     if name == "pow":
         return builder.power(number("self"), number("exponent"))
     if name in ("square", "reciprocal"):

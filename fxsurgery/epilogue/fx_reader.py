@@ -2,12 +2,14 @@
 
 The region is grown in graph order. Reshapes pass through it, since they keep each element's place
 in memory. What the rest of the graph still needs is stored, and is rounded for the steps after it
-as it is for its other readers.
+as it is for its other readers. All that leads to a comparison is rounded too, as eager rounds it:
+there the last bit decides.
 """
 
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,11 +18,20 @@ import torch
 from torch.fx import Node
 
 from fxsurgery.epilogue.builder import Builder, Term, Value
-from fxsurgery.epilogue.expression import DTYPES, Epilogue, EpilogueError, Kind
+from fxsurgery.epilogue.expression import (
+    DTYPES,
+    MOST_INPUTS,
+    MOST_OUTPUTS,
+    MOST_STEPS,
+    Epilogue,
+    EpilogueError,
+    Kind,
+)
+from fxsurgery.epilogue.fx_matmuls import Matmul
 from fxsurgery.epilogue.fx_operators import translate
-from fxsurgery.epilogue.fx_products import Product
 from fxsurgery.epilogue.idioms import shortened
 from fxsurgery.ir import nodes
+from fxsurgery.ir.custom_op import custom_op_of
 from fxsurgery.ir.nodes import shape_of, value_of
 from fxsurgery.rewrite import GraphReader
 from fxsurgery.rewrite.reader import is_idle
@@ -30,6 +41,7 @@ _REDUCTIONS |= {"all", "var", "std", "var_mean", "norm", "linalg_vector_norm", "
 _REDUCTIONS |= {"softmax", "log_softmax", "_log_softmax", "cumsum", "cumprod"}
 _MOVES = {"permute", "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind"}
 _MOVES |= {"expand", "repeat", "cat", "stack", "flip", "roll", "index", "index_select", "gather"}
+_MOST_NODES = 2 * MOST_STEPS  # Not every node takes a step.
 _NOT_ELEMENTWISE = "it does not read the product element by element"
 _SERVES_A_REDUCTION = "it only serves a reduction, which can read the narrower value before it"
 NOT_POINTWISE = "it is no pointwise operator that an epilogue has"
@@ -42,7 +54,7 @@ class Seed(NamedTuple):
     """``node`` is a product, or the ``half`` of one, and is accumulator number ``part``."""
 
     node: Node
-    product: Product
+    matmul: Matmul
     part: int = 0
     half: int | None = None
 
@@ -85,12 +97,20 @@ def read_fx(graph: GraphReader, seeds: Sequence[Seed], taken: Collection[Node] =
             left_out.update(spare)
             continue
         try:
-            return _Region(graph, seeds, taken, left_out, rounded=stored).finish()
+            return _Region(graph, seeds, taken, left_out, {*stored, *region.compared()}).finish()
         except EpilogueError as error:
             if not region.computed:
                 raise
             reason = str(error).removesuffix(".")
-            left_out[region.computed[-1]] = reason[0].lower() + reason[1:]
+            left_out.update(dict.fromkeys(region.excess(stored), reason[0].lower() + reason[1:]))
+
+
+def reach(graph: GraphReader, matmul: Matmul) -> list[Node]:
+    """The nodes that could join the product's epilogue, however many values that would store."""
+    try:
+        return _Region(graph, [Seed(matmul.node, matmul)], (), {}, ()).computed
+    except EpilogueError:
+        return []  # `read_fx` gives the reason.
 
 
 class _Region:
@@ -103,9 +123,9 @@ class _Region:
         rounded: Collection[Node],
     ) -> None:
         self.graph, self.seeds, self.builder = graph, tuple(seeds), Builder()
-        self.x = value_of(seeds[0].product.x)
+        self.x = value_of(seeds[0].matmul.x)
         self.shape = (*shape_of(self.x)[:-1], shape_of(value_of(seeds[0].node))[-1])
-        self.products = {seed.product.node for seed in seeds}
+        self.products = {seed.matmul.node for seed in seeds}
         self.terms: dict[Node, Term] = {}
         self.parts: dict[Node, set[int]] = {seed.node: {seed.part} for seed in seeds}
         self.captures: dict[Capture, Value] = {}
@@ -117,7 +137,7 @@ class _Region:
         for seed in seeds:
             self._admit(seed.node, self._seed(seed))
         seen = {user for seed in seeds for user in seed.node.users}
-        pending = sorted(seen)
+        pending, self._full = sorted(seen), ""
         while pending:
             node = heapq.heappop(pending)
             # Dead code stays outside. Inside, it would keep the old product alive.
@@ -126,7 +146,7 @@ class _Region:
             try:
                 if node in left_out:
                     raise EpilogueError(left_out[node])
-                self._admit(node, self._read(node))
+                self._admit(node, self._read_within_limits(node))
             except EpilogueError as error:
                 self.stops[node] = str(error).removesuffix(".")
                 continue
@@ -137,6 +157,26 @@ class _Region:
     def stored(self) -> list[Node]:
         return [n for n in sorted(self.terms) if n not in self.views and self._readers(n, False)]
 
+    def excess(self, stored: Sequence[Node]) -> list[Node]:
+        """The last node, and as many before it as must go for the outputs to be few enough."""
+        end = len(self.computed)
+        place = {node: index for index, node in enumerate(self.computed)}
+        change = [0] * (end + 2)  # In the number of outputs, by the number of nodes that stay.
+        for node in self.terms.keys() - self.views:
+            inner = (place[reader] for reader in self._readers(node, True))
+            change[place.get(node, -1) + 1] += 1
+            change[(end if node in stored else max(inner, default=place.get(node, -1))) + 1] -= 1
+        outputs = list(itertools.accumulate(change))
+        return self.computed[max(n for n in range(end) if outputs[n] <= MOST_OUTPUTS or not n) :]
+
+    def compared(self) -> set[Node]:
+        """The truths, and the values in the region that they depend on."""
+        found = {node for node in self.terms if value_of(node).dtype == torch.bool}
+        for node in reversed(self.terms):
+            if node in found:
+                found.update(source for source in node.all_input_nodes if source in self.terms)
+        return found
+
     def better_left_out(self, stored: Sequence[Node]) -> dict[Node, str]:
         """What cannot be stored, and what belongs to a norm or a quantisation that follows."""
         found = {}
@@ -144,7 +184,7 @@ class _Region:
             term = self.terms[node]
             if node not in self.computed:
                 continue
-            if not (isinstance(term, Value) and term.from_product):
+            if not (isinstance(term, Value) and term.from_matmul):
                 found[node] = "it does not depend on the product"
             elif self._sizes(shape_of(value_of(node))).count(-1) > 1:
                 found[node] = "its dynamic sizes cannot be told from those of the product's input"
@@ -208,28 +248,48 @@ class _Region:
                 self.computed.append(node)
 
     def _seed(self, seed: Seed) -> Term:
-        product, apply = seed.product, self.builder.apply
+        matmul, apply = seed.matmul, self.builder.apply
         if (dtype := value_of(seed.node).dtype) not in DTYPES.values():
             raise EpilogueError(f"the product is {dtype}, not bfloat16, float16 or float32")
+        if self.graph.may_lack_axes(matmul.x):
+            raise EpilogueError(f"{matmul.x.name} has fewer axes when a dynamic size is 1")
         term: Term = self.builder.accumulators[seed.part]
-        shape = (*shape_of(value_of(product.node))[:-1], self.shape[-1])
-        if product.x_scale is not None:
-            term = apply("mul", term, self._captured(product.x_scale, shape))
-        if product.weight_scale is not None:
-            is_one = shape_of(value_of(product.weight_scale)) in ((), (1,), (1, 1))
-            capture = Capture(product.weight_scale, "row", seed.half)
+        shape = (*shape_of(value_of(matmul.node))[:-1], self.shape[-1])
+        if matmul.x_scale is not None:
+            term = apply("mul", term, self._captured(matmul.x_scale, shape))
+        if matmul.weight_scale is not None:
+            is_one = shape_of(value_of(matmul.weight_scale)) in ((), (1,), (1, 1))
+            capture = Capture(matmul.weight_scale, "row", seed.half)
             term = apply(
                 "mul",
                 term,
                 self._input(capture._replace(kind="scalar", half=None) if is_one else capture),
             )
-        if product.alpha != 1:
-            term = apply("mul", term, self._operand(product.alpha, shape))
-        if product.bias is not None and product.beta != 0:
-            bias = self._captured(product.bias, shape, seed.half)
-            if product.beta != 1:
-                bias = apply("mul", bias, self._operand(product.beta, shape))
+        if matmul.alpha == 0:
+            raise EpilogueError("alpha is 0, so addmm ignores the product, even a NaN in it")
+        if matmul.alpha != 1:
+            term = apply("mul", term, self._operand(matmul.alpha, shape))
+        if matmul.bias is not None and matmul.beta != 0:
+            bias = self._captured(matmul.bias, shape, seed.half)
+            if matmul.beta != 1:
+                bias = apply("mul", bias, self._operand(matmul.beta, shape))
             term = apply("add", term, bias)
+        return term
+
+    def _read_within_limits(self, node: Node) -> Term:
+        """The region ends at the first node that passes a limit, or it would be read in vain."""
+        captures = dict(self.captures)
+        try:
+            term = self._read(node)
+            if len(self.captures) > MOST_INPUTS:
+                self._full = f"an epilogue may have at most {MOST_INPUTS} inputs"
+            elif len(self.computed) >= _MOST_NODES and node not in self.views:
+                self._full = f"an epilogue may have at most {MOST_STEPS} operations"
+            if self._full and node not in self.views:
+                raise EpilogueError(self._full)
+        except EpilogueError:
+            self.captures = captures
+            raise
         return term
 
     def _read(self, node: Node) -> Term:
@@ -252,7 +312,8 @@ class _Region:
             read.append(argument)
             return self._operand(argument, shape)
 
-        term = translate(self.builder, call, value.dtype, operand)
+        roles = custom.roles if (custom := custom_op_of(node)) else {}
+        term = translate(self.builder, call, roles, value.dtype, operand)
         if term is None:
             raise EpilogueError(NOT_POINTWISE)
         if not any(
@@ -306,24 +367,13 @@ class _Region:
             raise EpilogueError(f"it reads {node.name}, which is {value.dtype}")
         if value.device != self.x.device:
             raise EpilogueError(f"it reads {node.name}, which is on {value.device}")
-        if self._follows_the_product(node):
+        if self.graph.depends_on(node, self.products):
             raise EpilogueError(f"it needs {node.name}, which is computed from the product")
         if capture not in self.captures:
             again = sum(other.node is node for other in self.captures)
             buffer = f"{node.name}#{again}" if again else node.name
             self.captures[capture] = self.builder.input(buffer, capture.kind)
         return self.captures[capture]
-
-    def _follows_the_product(self, node: Node) -> bool:
-        first, pending, seen = min(self.products), [node], {node}
-        while pending:
-            node = pending.pop()
-            if node in self.products:
-                return True
-            fresh = [s for s in node.all_input_nodes if s >= first and s not in seen]
-            seen.update(fresh)
-            pending += fresh
-        return False
 
     def _sizes(self, shape: Sequence[Any]) -> tuple[Size, ...]:
         axes = shape_of(self.x)

@@ -9,6 +9,7 @@ from fxsurgery.epilogue.expression import Epilogue, EpilogueError, Generated
 from fxsurgery.epilogue.text import parse
 from fxsurgery.epilogue.triton_printer import print_triton
 from fxsurgery.ir import nodes
+from fxsurgery.ir.custom_op import by_role
 
 PRINTERS = {"triton": print_triton, "cutedsl": print_cutedsl}
 
@@ -18,12 +19,12 @@ def generate(epilogue: Node | Epilogue | str, backend: str = "triton") -> Genera
     if not isinstance(backend, str) or backend not in PRINTERS:
         raise EpilogueError(f"backend is {backend!r}; use one of {', '.join(PRINTERS)}.")
     if isinstance(epilogue, Node):
-        if nodes.op_name(epilogue) != "fxsurgery.linear_epilogue":
+        if "epilogue" not in by_role(epilogue):
             raise EpilogueError(
                 f"{epilogue.name} is no call of linear_epilogue. Apply passes.fuse_epilogue, "
                 "and give one of the nodes that it makes."
             )
-        epilogue = nodes.arguments(epilogue)["epilogue"]
+        epilogue = by_role(epilogue)["epilogue"]
     return PRINTERS[backend](epilogue if isinstance(epilogue, Epilogue) else parse(str(epilogue)))
 
 

@@ -14,21 +14,22 @@ from fxsurgery.epilogue import Epilogue, EpilogueError, generate, parse
 from fxsurgery.epilogue.expression import DTYPES, Kind
 from fxsurgery.epilogue.reference import evaluate
 from fxsurgery.kernels.launch import (
-    Fill,
-    allocator,
+    Launcher,
+    Passing,
     do_nothing,
     is_aligned,
     is_tracing,
     rearranging,
 )
-from fxsurgery.ops.launching import Run, define_builtin
+from fxsurgery.ops.definition import define_op
+from fxsurgery.ops.operands import EpilogueText, FastAccum, Matrix
 from fxsurgery.ops.preconditions import (
     ADA,
     AMPERE,
     FLOATS,
     broadcasts_to,
-    choice_unfit,
-    device_unfit,
+    check_choice,
+    check_device,
     known,
     same_shape,
 )
@@ -38,15 +39,27 @@ _FP8 = torch.float8_e4m3fn
 _MOST_ELEMENTS_ALONG_AN_AXIS = 2**31 - 2**16  # The kernels count rows and columns in int32.
 
 
-def linear_epilogue_unfit(
+def _reference(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrix,
     inputs: Sequence[Tensor],
-    epilogue: str,
+    epilogue: EpilogueText,
     backend: str = "auto",
-    fast_accum: bool = True,
+    fast_accum: FastAccum = True,
+) -> list[Tensor]:
+    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
+    return finished(x.to(wide) @ weight.to(wide).t(), inputs, epilogue)
+
+
+def finished(product: Tensor, inputs: Sequence[Tensor], epilogue: str) -> list[Tensor]:
+    parsed, half = parse(epilogue), product.shape[-1] // 2
+    accumulators = [product[..., :half], product[..., half:]] if parsed.gated else [product]
+    return evaluate(parsed, accumulators, inputs)
+
+
+def _check(
+    x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: str, backend: str
 ) -> str | None:
-    """Why ``linear_epilogue`` cannot take these operands, or None if it can."""
     try:
         parsed = parse(epilogue)
     except EpilogueError as error:
@@ -57,14 +70,14 @@ def linear_epilogue_unfit(
             "not both bfloat16, float16, float32 or FP8 e4m3"
         )
     return (
-        choice_unfit("backend", backend, BACKENDS)
-        or _shapes_unfit(x, weight, inputs, parsed)
-        or device_unfit(x, weight, *inputs, needs=ADA if x.dtype == _FP8 else AMPERE)
-        or (_cutedsl_unfit(x, weight, inputs, parsed) if backend == "cutedsl" else None)
+        check_choice("backend", backend, BACKENDS)
+        or _check_shapes(x, weight, inputs, parsed)
+        or check_device(x, weight, *inputs, needs=ADA if x.dtype == _FP8 else AMPERE)
+        or (_check_cutedsl(x, weight, inputs, parsed) if backend == "cutedsl" else None)
     )
 
 
-def _shapes_unfit(
+def _check_shapes(
     x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
 ) -> str | None:
     if x.dim() == 0 or not same_shape(weight.shape[1:], x.shape[-1:]):
@@ -86,13 +99,13 @@ def _shapes_unfit(
     return None
 
 
-def _cutedsl_unfit(
+def _check_cutedsl(
     x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
 ) -> str | None:
     dtypes = tuple(output.dtype for output in epilogue.outputs)
-    from fxsurgery.kernels import cutedsl_launch
+    from fxsurgery.kernels.gemm.cutedsl import cutedsl_launch
 
-    return cutedsl_launch.unfit(x, weight, inputs, epilogue.kinds, dtypes, epilogue.gated)
+    return cutedsl_launch.check_operands(x, weight, inputs, epilogue.kinds, dtypes, epilogue.gated)
 
 
 def _result_shape(x: Tensor, weight: Tensor, epilogue: Epilogue) -> tuple[Any, ...]:
@@ -104,44 +117,24 @@ def _shape_of(kind: Kind, result: Sequence[Any]) -> tuple[Any, ...]:
     return (*leading, result[-1] if kind in ("row", "tile") else 1)
 
 
-def _reference(
-    x: Tensor,
-    weight: Tensor,
-    inputs: Sequence[Tensor],
-    epilogue: str,
-    backend: str = "auto",
-    fast_accum: bool = True,
-) -> list[Tensor]:
-    parsed = parse(epilogue)
-    wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-    product = x.to(wide) @ weight.to(wide).t()
-    half = weight.shape[0] // 2
-    accumulators = [product[..., :half], product[..., half:]] if parsed.gated else [product]
-    return evaluate(parsed, accumulators, inputs)
-
-
-def _fake(
-    x: Tensor,
-    weight: Tensor,
-    inputs: Sequence[Tensor],
-    epilogue: str,
-    backend: str = "auto",
-    fast_accum: bool = True,
-) -> list[Tensor]:
+def outputs_of(x: Tensor, weight: Tensor, epilogue: str) -> list[Tensor]:
     parsed = parse(epilogue)
     shape = _result_shape(x, weight, parsed)
     return [x.new_empty(shape, dtype=output.dtype) for output in parsed.outputs]
 
 
-def _prepare(
+def prepare(
+    *outputs: Tensor,
     x: Tensor,
     weight: Tensor,
     inputs: Sequence[Tensor],
     epilogue: str,
     backend: str = "auto",
     fast_accum: bool = True,
-) -> Run:
-    parsed, outputs = parse(epilogue), _fake(x, weight, inputs, epilogue)
+) -> Launcher:
+    if outputs[0].numel() == 0:
+        return do_nothing
+    parsed = parse(epilogue)
     if is_tracing() or x.shape[-1] == 0:  # AOTInductor can hold Triton kernels only.
         backend = "triton"
     elif backend == "auto":
@@ -152,34 +145,28 @@ def _prepare(
     def arrange(x: Tensor, weight: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
         read = zip(others[count:], parsed.kinds, strict=True)
         return (
-            _dense(x.reshape(rows, x.shape[-1])),
-            _dense(weight) if backend == "cutedsl" else weight,
+            dense(x.reshape(rows, x.shape[-1])),
+            dense(weight) if backend == "cutedsl" else weight,
             *(output.view(rows, shape[-1]) for output in others[:count]),
-            *(_flat(tensor, kind, shape) for tensor, kind in read),
+            *(flat(tensor, kind, shape) for tensor, kind in read),
         )
 
-    def prepare(x: Tensor, weight: Tensor, *others: Tensor) -> Fill:
-        source = _source(epilogue, backend)
+    def prepare_arranged(x: Tensor, weight: Tensor, *others: Tensor) -> Launcher:
+        source = source_of(epilogue, backend)
         given = others[:count], x, weight, others[count:], parsed.kinds, parsed.gated, source
         if backend == "cutedsl":
-            from fxsurgery.kernels import cutedsl_launch
+            from fxsurgery.kernels.gemm.cutedsl import cutedsl_launch
 
             return cutedsl_launch.prepare(*given)
-        from fxsurgery.kernels import gemm_launch
+        from fxsurgery.kernels.gemm import gemm_launch
 
         return gemm_launch.prepare(*given, fast_accum)
 
-    fill: Fill = do_nothing
-    if outputs[0].numel() != 0:
-        fill = rearranging(arrange, prepare, x, weight, *outputs, *inputs)
-    allocators = [allocator(output) for output in outputs]
+    def factors_first(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return *tensors[count : count + 2], *tensors[:count], *tensors[count + 2 :]
 
-    def run(x: Tensor, weight: Tensor, inputs: Sequence[Tensor], *_: Any) -> list[Tensor]:
-        outputs = [new() for new in allocators]
-        fill(x, weight, *outputs, *inputs)
-        return outputs
-
-    return run
+    launcher = rearranging(arrange, prepare_arranged, x, weight, *outputs, *inputs)
+    return Passing(factors_first, launcher)
 
 
 def _cutedsl_is_faster(
@@ -194,24 +181,24 @@ def _cutedsl_is_faster(
         and (rows >= 1024 and rows * weight.shape[0] >= 2**21 and terms <= 4096)
         and all(dtype.itemsize == 2 for dtype in dtypes)
         and weight.stride(1) == 1
-        and _cutedsl_unfit(x, weight, inputs, epilogue) is None
+        and _check_cutedsl(x, weight, inputs, epilogue) is None
     )
 
 
 @functools.cache
-def _source(epilogue: str, backend: str) -> str:
+def source_of(epilogue: str, backend: str) -> str:
     return generate(epilogue, backend).source
 
 
-def _flat(tensor: Tensor, kind: Kind, result: Sequence[int]) -> Tensor:
+def flat(tensor: Tensor, kind: Kind, result: Sequence[int]) -> Tensor:
     """A tile as a matrix; any other input as a vector."""
     shape = _shape_of(kind, result)
     if tensor.numel() != math.prod(shape):
         tensor = tensor.expand(shape)
-    return _dense(tensor.reshape(-1, result[-1]) if kind == "tile" else tensor.reshape(-1))
+    return dense(tensor.reshape(-1, result[-1]) if kind == "tile" else tensor.reshape(-1))
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     """The tensor if 16-byte loads suit it as well as they would suit a copy; otherwise a copy."""
     width = tensor.shape[-1]
     suits = tensor.stride(-1) == 1 and is_aligned(tensor)
@@ -220,12 +207,12 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if suits else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-linear_epilogue = define_builtin(
-    "linear_epilogue(Tensor x, Tensor weight, Tensor[] inputs, str epilogue,"
-    ' str backend="auto", bool fast_accum=True) -> Tensor[]',
-    reference=_reference,
-    unfit=linear_epilogue_unfit,
-    prepare=_prepare,
-    fake=_fake,
-    kernel_file="gemm.py",
+linear_epilogue = define_op(
+    "linear_epilogue",
+    _reference,
+    check=_check,
+    outputs=outputs_of,
+    prepare=prepare,
+    flops=lambda x, weight: 2 * math.prod(x) * weight[0],
+    kernel_file="gemm/matmul.py",
 )

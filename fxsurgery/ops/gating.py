@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Annotated, Literal
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxsurgery.ops.preconditions import choice_unfit, device_unfit, rows_unfit
-from fxsurgery.ops.quantization import Quantized, quantize_reference, quantize_unfit
+from fxsurgery.ops.operands import Gate, Role, Scale, Scheme, Up
+from fxsurgery.ops.preconditions import check_choice, check_device, check_rows
+from fxsurgery.ops.quantization import Quantized, check_quantize, quantize_reference
 from fxsurgery.ops.rows import define_row_op
 
+Activation = Annotated[Literal["silu", "gelu", "gelu_tanh"], Role("nonlinearity")]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -19,40 +22,29 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def gated_unfit(gate: Tensor, up: Tensor, activation: str) -> str | None:
-    """Why ``gated`` cannot take these operands, or None if it can."""
+def check_gated(gate: Tensor, up: Tensor, activation: str) -> str | None:
     return (
-        choice_unfit("the activation", activation, list(_ACTIVATIONS))
-        or rows_unfit(gate=gate, up=up)
-        or device_unfit(gate, up)
+        check_choice("the activation", activation, list(_ACTIVATIONS))
+        or check_rows(gate=gate, up=up)
+        or check_device(gate, up)
     )
 
 
-def gated_quantize_unfit(
+def check_gated_quantize(
     gate: Tensor, up: Tensor, scale: Tensor | None, activation: str, scheme: str
 ) -> str | None:
-    """Why ``gated_quantize`` cannot take these operands, or None if it can."""
-    return gated_unfit(gate, up, activation) or quantize_unfit(gate, scale, scheme)
+    return check_gated(gate, up, activation) or check_quantize(gate, scale, scheme)
 
 
-def _gated_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def _gated_reference(gate: Gate, up: Up, activation: Activation) -> Tensor:
     return _ACTIVATIONS[activation](gate) * up
 
 
 def _quantized_reference(
-    gate: Tensor, up: Tensor, scale: Tensor | None, activation: str, scheme: str
+    gate: Gate, up: Up, scale: Scale | None, activation: Activation, scheme: Scheme
 ) -> Quantized:
     return quantize_reference(_gated_reference(gate, up, activation), scale, scheme)
 
 
-gated = define_row_op(
-    "gated(Tensor gate, Tensor up, str activation) -> Tensor",
-    reference=_gated_reference,
-    unfit=gated_unfit,
-)
-gated_quantize = define_row_op(
-    "gated_quantize(Tensor gate, Tensor up, Tensor? scale, str activation, str scheme)"
-    " -> (Tensor, Tensor)",
-    reference=_quantized_reference,
-    unfit=gated_quantize_unfit,
-)
+gated = define_row_op("gated", _gated_reference, check=check_gated)
+gated_quantize = define_row_op("gated_quantize", _quantized_reference, check=check_gated_quantize)

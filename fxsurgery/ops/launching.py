@@ -1,61 +1,94 @@
-"""Built-in operators check and plan once for each layout of their operands, then only launch."""
+"""An operator checks and plans once for each layout of its operands, and then only launches."""
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxsurgery.kernels.launch import is_tracing
-from fxsurgery.ops.custom_op import CustomOp, define_op
+from fxsurgery.ir import shims
+from fxsurgery.ir.shims import pytree
+from fxsurgery.kernels.launch import Launcher, allocator, is_tracing
 from fxsurgery.ops.preconditions import OperandError
-
-Run = Callable[..., Any]
+from fxsurgery.rewrite.patterns.parameters import parameters_of
 
 _MOST_PREPARED = 4096
-_PREPARED: dict[tuple[Any, ...], Run] = {}
+_PREPARED: dict[tuple[Any, ...], Prepared] = {}
 
 
-def define_builtin(
-    schema: str,
-    *,
-    reference: Callable[..., Any],
-    fake: Callable[..., Any],
-    unfit: Callable[..., str | None],
-    prepare: Callable[..., Run],
-    kernel_file: str,
-) -> CustomOp:
-    """``prepare`` takes the operator's arguments, and returns a function that takes them again.
+class Prepared(NamedTuple):
+    """``container`` is the type that holds the results; None for a single tensor, or for none."""
 
-    That function serves every later call with such arguments. It must hold on to no tensor.
-    """
-    name = schema.partition("(")[0]
+    allocators: list[Callable[[], Tensor]]
+    launcher: Launcher
+    container: type | None
 
-    def checked_run(args: Sequence[Any]) -> Run:
-        if reason := unfit(*args):
-            raise OperandError(f"fxsurgery::{name} cannot run: {reason}.")
-        return prepare(*args)
+    def packed(self, results: list[Tensor]) -> Any:
+        return self.container(results) if self.container else next(iter(results), None)
 
-    def kernel(*args: Any) -> Any:
-        if is_tracing():  # Symbolic sizes cannot be keys.
-            return checked_run(args)(*args)
-        device = args[0].get_device()
-        if device >= 0 and device != torch._C._cuda_getDevice():
+
+class Kernel:
+    """An operator's implementation on CUDA. Calling it takes the operator's arguments."""
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        unfit: Callable[..., str | None],
+        outputs: Callable[..., Any],
+        prepare: Callable[..., Launcher],
+    ) -> None:
+        self._name, self._unfit, self._outputs, self._prepare = name, unfit, outputs, prepare
+        self._defaults = [p.default for p in inspect.signature(reference).parameters.values()]
+        self._places = [i for i, p in enumerate(parameters_of(reference)) if not p.literal]
+
+    def __call__(self, *args: Any) -> Any:
+        operands = self.operands(args)
+        device = -1 if is_tracing() else operands[0].get_device()
+        if device >= 0 and device != shims.current_gpu():
             with torch.cuda.device(device):
-                return kernel(*args)
-        key = (name, *_layouts(args))
-        run = _PREPARED.get(key)
-        if run is None:
+                return self(*args)
+        prepared = self.prepared(args)
+        results = [new() for new in prepared.allocators]
+        prepared.launcher(*results, *operands)
+        return prepared.packed(results)
+
+    def operands(self, args: Sequence[Any]) -> list[Any]:
+        """The tensors among the arguments, with None for one that is absent."""
+        given, found = (*args, *self._defaults[len(args) :]), list[Any]()
+        for place in self._places:
+            each = given[place]
+            found += each if isinstance(each, list | tuple) else (each,)
+        return found
+
+    def prepared(self, args: Sequence[Any]) -> Prepared:
+        if is_tracing():  # Symbolic sizes cannot be keys.
+            return self._prepared_anew(args)
+        key = (self, *_layouts(args))
+        prepared = _PREPARED.get(key)
+        if prepared is None:
             if len(_PREPARED) >= _MOST_PREPARED:
                 forget_prepared()
-            run = _PREPARED[key] = checked_run(args)
-        return run(*args)
+            prepared = _PREPARED[key] = self._prepared_anew(args)
+        return prepared
 
-    return define_op(
-        schema, reference=reference, kernel=kernel, fake=fake, unfit=unfit, kernel_file=kernel_file
-    )
+    def _prepared_anew(self, args: Sequence[Any]) -> Prepared:
+        if reason := self._unfit(*args):
+            raise OperandError(f"{self._name} cannot run: {reason}.")
+        results = self._outputs(*args)
+        tensors = [] if results is None else pytree.tree_leaves(results)
+        try:
+            launcher = self._prepare(tensors, *args)
+        except ImportError as error:
+            raise OperandError(
+                f"{self._name} cannot run: its kernel does not import ({error}). Install the "
+                "Triton that your torch asks for, or undo the step that brought it in."
+            ) from error
+        container = type(results) if isinstance(results, list | tuple) else None
+        return Prepared(list(map(allocator, tensors)), launcher, container)
 
 
 def forget_prepared() -> None:
@@ -68,7 +101,7 @@ def _layouts(args: Sequence[Any]) -> list[Any]:
         (each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % 16)
         if isinstance(each, Tensor)
         else (*_layouts(each),)
-        if type(each) is list
+        if isinstance(each, list | tuple)
         else each
         for each in args
     ]

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 
-def empty_in_order_of(model: Tensor, width: Any) -> Tensor:
-    """A dense tensor like ``model``, in its memory order, but with ``width`` last and innermost."""
-    *sizes, _ = model.shape
+def empty_in_order_of(model: Tensor, width: Any, sizes: Sequence[Any] | None = None) -> Tensor:
+    """A dense tensor like ``model``, in its memory order, but with ``width`` last and innermost.
+
+    ``sizes`` stand in for its other sizes.
+    """
+    sizes = model.shape[:-1] if sizes is None else sizes
     steps = [_example(stride) or math.inf for stride in model.stride()[:-1]]
     strides = [1] * model.dim()
     step = width

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fxsurgery.ops.launching import Run, define_builtin
+from fxsurgery.kernels.launch import Launcher
+from fxsurgery.ops.definition import define_op
+from fxsurgery.ops.operands import Bias, Codes, FastAccum, Matrix, MatrixScale, Scale
 from fxsurgery.ops.preconditions import (
     ADA,
     AMPERE,
     FLOATS,
-    device_unfit,
-    floats_unfit,
+    check_device,
+    check_floats,
     known,
     same_shape,
 )
@@ -19,16 +24,29 @@ from fxsurgery.ops.preconditions import (
 _MOST_INT8_TERMS = 2**17 - 1  # each is at most 2**14, and their sum is an int32
 
 
-def scaled_linear_unfit(
+def _reference(
+    codes: Codes,
+    scale: Scale,
+    weight_codes: Matrix,
+    weight_scale: MatrixScale,
+    bias: Bias | None,
+    out_dtype: torch.dtype,
+    fast_accum: FastAccum = True,
+) -> Tensor:
+    wide = torch.promote_types(torch.promote_types(scale.dtype, out_dtype), torch.float32)
+    scale = scale.reshape(()) if known(scale.numel() == 1) else scale
+    out = (codes.to(wide) @ weight_codes.to(wide).t()) * scale * weight_scale.flatten()
+    return (out if bias is None else out + bias).to(out_dtype)
+
+
+def _check(
     codes: Tensor,
     scale: Tensor,
     weight_codes: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
     out_dtype: torch.dtype,
-    fast_accum: bool = True,
 ) -> str | None:
-    """Why ``scaled_linear`` cannot take these operands, or None if it can."""
     if codes.dtype != weight_codes.dtype or codes.dtype not in (torch.float8_e4m3fn, torch.int8):
         return f"the codes are {codes.dtype} and {weight_codes.dtype}, not both FP8 e4m3 or int8"
     if not scale.dtype == weight_scale.dtype == torch.float32:
@@ -48,60 +66,27 @@ def scaled_linear_unfit(
     if bias is not None and not same_shape(bias.shape, [outputs]):
         return f"the bias has shape {list(bias.shape)}, not [{outputs}]"
     needs = AMPERE if codes.dtype == torch.int8 else ADA
-    return floats_unfit(bias=bias) or device_unfit(
+    return check_floats(bias=bias) or check_device(
         codes, scale, weight_codes, weight_scale, bias, needs=needs
     )
 
 
-def _reference(
-    codes: Tensor,
-    scale: Tensor,
-    weight_codes: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool = True,
-) -> Tensor:
-    wide = torch.promote_types(torch.promote_types(scale.dtype, out_dtype), torch.float32)
-    scale = scale.reshape(()) if known(scale.numel() == 1) else scale
-    out = (codes.to(wide) @ weight_codes.to(wide).t()) * scale * weight_scale.flatten()
-    return (out if bias is None else out + bias).to(out_dtype)
+def _prepare(out: Tensor, out_dtype: torch.dtype, fast_accum: bool, **operands: Any) -> Launcher:
+    from fxsurgery.kernels.gemm import scaled_matmul
+
+    return scaled_matmul.prepare(fast_accum, out, *operands.values())
 
 
-def _fake(
-    codes: Tensor,
-    scale: Tensor,
-    weight_codes: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool = True,
-) -> Tensor:
+def _outputs(codes: Tensor, weight_codes: Tensor, out_dtype: torch.dtype) -> Tensor:
     return codes.new_empty((*codes.shape[:-1], weight_codes.shape[0]), dtype=out_dtype)
 
 
-def _prepare(
-    codes: Tensor,
-    scale: Tensor,
-    weight_codes: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool = True,
-) -> Run:
-    from fxsurgery.kernels import scaled_matmul
-
-    operands = codes, scale, weight_codes, weight_scale, bias
-    run = scaled_matmul.prepare(_fake(*operands, out_dtype), fast_accum, *operands)
-    return lambda *args: run(*args[:5])
-
-
-scaled_linear = define_builtin(
-    "scaled_linear(Tensor codes, Tensor scale, Tensor weight_codes, Tensor weight_scale,"
-    " Tensor? bias, ScalarType out_dtype, bool fast_accum=True) -> Tensor",
-    reference=_reference,
-    unfit=scaled_linear_unfit,
+scaled_linear = define_op(
+    "scaled_linear",
+    _reference,
+    check=_check,
+    outputs=_outputs,
     prepare=_prepare,
-    fake=_fake,
-    kernel_file="scaled_matmul.py",
+    flops=lambda codes, weight_codes: 2 * math.prod(codes) * weight_codes[0],
+    kernel_file="gemm/scaled_matmul.py",
 )

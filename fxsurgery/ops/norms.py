@@ -10,31 +10,32 @@
 from __future__ import annotations
 
 import math
+from typing import Literal, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxsurgery.ops.operands import Bias, Residual, Scale, Scheme, Weight
 from fxsurgery.ops.preconditions import (
-    choice_unfit,
-    device_unfit,
-    floats_unfit,
+    check_choice,
+    check_device,
+    check_floats,
+    check_rows,
     known,
-    rows_unfit,
     same_shape,
 )
-from fxsurgery.ops.quantization import quantize_reference, quantize_unfit
+from fxsurgery.ops.quantization import check_quantize, quantize_reference
 from fxsurgery.ops.rows import define_row_op
 
 MAX_WIDTH = 32768  # a row stays in registers
-_GAINS = ("after_cast", "before_cast", "one_plus")
+Gain = Literal["after_cast", "before_cast", "one_plus"]
 
 
-def layer_norm_unfit(
+def check_layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> str | None:
-    """Why ``layer_norm`` cannot take these operands, or None if it can."""
-    if reason := rows_unfit(x=x) or floats_unfit(weight=weight, bias=bias):
+    if reason := check_rows(x=x) or check_floats(weight=weight, bias=bias):
         return reason
     if not known(x.shape[-1] <= MAX_WIDTH):
         return f"the row length {x.shape[-1]} is not known to be at most {MAX_WIDTH}"
@@ -43,32 +44,29 @@ def layer_norm_unfit(
             return f"the {name} has shape {list(vector.shape)}, not [{x.shape[-1]}]"
     if not (isinstance(eps, int | float) and math.isfinite(eps)):
         return f"eps is {eps}, not a finite constant"
-    return device_unfit(x, weight, bias)
+    return check_device(x, weight, bias)
 
 
-def rms_norm_unfit(x: Tensor, weight: Tensor | None, eps: float, gain: str) -> str | None:
-    """Why ``rms_norm`` cannot take these operands, or None if it can."""
+def check_rms_norm(x: Tensor, weight: Tensor | None, eps: float, gain: str) -> str | None:
     if gain == "after_cast" and weight is not None and weight.dtype != x.dtype:
         return f"the weight is {weight.dtype} and multiplies {x.dtype} values after their cast"
-    return choice_unfit("gain", gain, _GAINS) or layer_norm_unfit(x, weight, None, eps)
+    return check_choice("gain", gain, get_args(Gain)) or check_layer_norm(x, weight, None, eps)
 
 
-def add_rms_norm_unfit(
+def check_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, gain: str
 ) -> str | None:
-    """Why ``add_rms_norm`` cannot take these operands, or None if it can."""
-    reason = rows_unfit(x=x, residual=residual) or device_unfit(x, residual)
-    return reason or rms_norm_unfit(x, weight, eps, gain)
+    reason = check_rows(x=x, residual=residual) or check_device(x, residual)
+    return reason or check_rms_norm(x, weight, eps, gain)
 
 
-def rms_norm_quantize_unfit(
+def check_rms_norm_quantize(
     x: Tensor, weight: Tensor | None, scale: Tensor | None, eps: float, gain: str, scheme: str
 ) -> str | None:
-    """Why ``rms_norm_quantize`` cannot take these operands, or None if it can."""
-    return rms_norm_unfit(x, weight, eps, gain) or quantize_unfit(x, scale, scheme)
+    return check_rms_norm(x, weight, eps, gain) or check_quantize(x, scale, scheme)
 
 
-def add_rms_norm_quantize_unfit(
+def check_add_rms_norm_quantize(
     x: Tensor,
     residual: Tensor,
     weight: Tensor | None,
@@ -77,11 +75,10 @@ def add_rms_norm_quantize_unfit(
     gain: str,
     scheme: str,
 ) -> str | None:
-    """Why ``add_rms_norm_quantize`` cannot take these operands, or None if it can."""
-    return add_rms_norm_unfit(x, residual, weight, eps, gain) or quantize_unfit(x, scale, scheme)
+    return check_add_rms_norm(x, residual, weight, eps, gain) or check_quantize(x, scale, scheme)
 
 
-def _rms_reference(x: Tensor, weight: Tensor | None, eps: float, gain: str) -> Tensor:
+def _rms_reference(x: Tensor, weight: Weight | None, eps: float, gain: Gain) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
     if weight is None:
@@ -92,20 +89,20 @@ def _rms_reference(x: Tensor, weight: Tensor | None, eps: float, gain: str) -> T
     return (normed * (1.0 + weight if gain == "one_plus" else weight)).to(x.dtype)
 
 
-def _layer_reference(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+def _layer_reference(x: Tensor, weight: Weight | None, bias: Bias | None, eps: float) -> Tensor:
     wide = torch.promote_types(x.dtype, torch.float32)
     weight, bias = (None if vector is None else vector.to(wide) for vector in (weight, bias))
     return F.layer_norm(x.to(wide), x.shape[-1:], weight, bias, eps).to(x.dtype)
 
 
 def _quantized_reference(
-    x: Tensor, weight: Tensor | None, scale: Tensor | None, eps: float, gain: str, scheme: str
+    x: Tensor, weight: Weight | None, scale: Scale | None, eps: float, gain: Gain, scheme: Scheme
 ) -> tuple[Tensor, Tensor]:
     return quantize_reference(_rms_reference(x, weight, eps, gain), scale, scheme)
 
 
 def _added_reference(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, gain: str
+    x: Tensor, residual: Residual, weight: Weight | None, eps: float, gain: Gain
 ) -> tuple[Tensor, Tensor]:
     total = x + residual
     return _rms_reference(total, weight, eps, gain), total
@@ -113,43 +110,56 @@ def _added_reference(
 
 def _added_quantized_reference(
     x: Tensor,
-    residual: Tensor,
-    weight: Tensor | None,
-    scale: Tensor | None,
+    residual: Residual,
+    weight: Weight | None,
+    scale: Scale | None,
     eps: float,
-    gain: str,
-    scheme: str,
+    gain: Gain,
+    scheme: Scheme,
 ) -> tuple[Tensor, Tensor, Tensor]:
     normed, total = _added_reference(x, residual, weight, eps, gain)
     return *quantize_reference(normed, scale, scheme), total
 
 
-layer_norm = define_row_op(
-    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor",
-    reference=_layer_reference,
-    unfit=layer_norm_unfit,
-    norm="layer",
+def _added_layer_reference(
+    x: Tensor, residual: Residual, weight: Weight | None, bias: Bias | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return _layer_reference(total, weight, bias, eps), total
+
+
+def _check_added_layer(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> str | None:
+    reason = check_rows(x=x, residual=residual) or check_device(x, residual)
+    return reason or check_layer_norm(x, weight, bias, eps)
+
+
+def _modulated_reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return _layer_reference(x, None, None, eps) * (1 + weight) + bias
+
+
+def _check_modulated(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> str | None:
+    if reason := check_layer_norm(x, None, None, eps) or check_rows(scale=weight, shift=bias):
+        return reason
+    wanted = (*x.shape[:1], *[1] * (x.dim() - 2), x.shape[-1])
+    if x.dim() < 2 or weight.dtype != x.dtype or not same_shape(weight.shape, wanted):
+        return f"the scale is {weight.dtype} {list(weight.shape)}, not {x.dtype} {list(wanted)}"
+    return check_device(x, weight, bias)
+
+
+add_layer_norm = define_row_op(
+    "add_layer_norm", _added_layer_reference, check=_check_added_layer, norm="layer"
 )
-rms_norm = define_row_op(
-    "rms_norm(Tensor x, Tensor? weight, float eps, str gain) -> Tensor",
-    reference=_rms_reference,
-    unfit=rms_norm_unfit,
+modulated_layer_norm = define_row_op(
+    "modulated_layer_norm", _modulated_reference, check=_check_modulated, norm="modulated"
 )
+layer_norm = define_row_op("layer_norm", _layer_reference, check=check_layer_norm, norm="layer")
+rms_norm = define_row_op("rms_norm", _rms_reference, check=check_rms_norm)
 rms_norm_quantize = define_row_op(
-    "rms_norm_quantize(Tensor x, Tensor? weight, Tensor? scale, float eps, str gain, str scheme)"
-    " -> (Tensor, Tensor)",
-    reference=_quantized_reference,
-    unfit=rms_norm_quantize_unfit,
+    "rms_norm_quantize", _quantized_reference, check=check_rms_norm_quantize
 )
-add_rms_norm = define_row_op(
-    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps, str gain)"
-    " -> (Tensor, Tensor)",
-    reference=_added_reference,
-    unfit=add_rms_norm_unfit,
-)
+add_rms_norm = define_row_op("add_rms_norm", _added_reference, check=check_add_rms_norm)
 add_rms_norm_quantize = define_row_op(
-    "add_rms_norm_quantize(Tensor x, Tensor residual, Tensor? weight, Tensor? scale, float eps,"
-    " str gain, str scheme) -> (Tensor, Tensor, Tensor)",
-    reference=_added_quantized_reference,
-    unfit=add_rms_norm_quantize_unfit,
+    "add_rms_norm_quantize", _added_quantized_reference, check=check_add_rms_norm_quantize
 )

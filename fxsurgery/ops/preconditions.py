@@ -29,14 +29,14 @@ def broadcasts_to(shape: Sequence[Any], target: Sequence[Any]) -> bool:
     return len(shape) <= len(target) and all(known(m == 1) or known(m == n) for m, n in pairs)
 
 
-def floats_unfit(**tensors: Tensor | None) -> str | None:
+def check_floats(**tensors: Tensor | None) -> str | None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype not in FLOATS:
             return f"{name} is {tensor.dtype}; the kernel takes bfloat16, float16 or float32"
     return None
 
 
-def rows_unfit(**tensors: Tensor | None) -> str | None:
+def check_rows(**tensors: Tensor | None) -> str | None:
     """Floating tensors of one shape and dtype, with a last dimension to work along."""
     (first_name, first), *others = ((n, t) for n, t in tensors.items() if t is not None)
     if first.dim() == 0:
@@ -46,14 +46,14 @@ def rows_unfit(**tensors: Tensor | None) -> str | None:
             return f"{first_name} is {first.dtype} but {name} is {other.dtype}"
         if not same_shape(first.shape, other.shape):
             return f"{first_name} has shape {list(first.shape)} but {name} has {list(other.shape)}"
-    return floats_unfit(**{first_name: first})
+    return check_floats(**{first_name: first})
 
 
-def choice_unfit(what: str, given: str, choices: Sequence[str]) -> str | None:
+def check_choice(what: str, given: str, choices: Sequence[str]) -> str | None:
     return None if given in choices else f"{what} is {given!r}; use one of {', '.join(choices)}"
 
 
-def device_unfit(*tensors: Tensor | None, needs: tuple[int, int] = AMPERE) -> str | None:
+def check_device(*tensors: Tensor | None, needs: tuple[int, int] = AMPERE) -> str | None:
     """One device, and a GPU new enough. A program on the CPU may yet move to this machine's GPU."""
     devices = {tensor.device for tensor in tensors if tensor is not None}
     if len(devices) > 1:

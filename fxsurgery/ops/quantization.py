@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fxsurgery.ops.operands import Scale, Scheme
 from fxsurgery.ops.preconditions import (
     ADA,
     AMPERE,
-    device_unfit,
-    floats_unfit,
+    OperandError,
+    check_device,
+    check_floats,
+    check_rows,
     known,
-    rows_unfit,
 )
 from fxsurgery.ops.rows import define_row_op
 from fxsurgery.ops.scheme import QuantScheme
@@ -19,10 +21,9 @@ from fxsurgery.ops.scheme import QuantScheme
 Quantized = tuple[Tensor, Tensor]
 
 
-def quantize_unfit(x: Tensor, scale: Tensor | None, scheme: str) -> str | None:
-    """Why ``quantize`` cannot take these operands, or None if it can."""
+def check_quantize(x: Tensor, scale: Tensor | None, scheme: str) -> str | None:
     how = QuantScheme.parse(scheme)
-    if reason := rows_unfit(x=x) or floats_unfit(scale=scale):
+    if reason := check_rows(x=x) or check_floats(scale=scale):
         return reason
     if (scale is not None) != (how.scaling == "static"):
         return f"a scale goes with a static scheme and with no other, and this one is {scheme!r}"
@@ -30,11 +31,13 @@ def quantize_unfit(x: Tensor, scale: Tensor | None, scheme: str) -> str | None:
         return f"a static scale is one number, and this one has shape {list(scale.shape)}"
     if how.group_size and not known(x.shape[-1] % how.group_size == 0):
         return f"the row length {x.shape[-1]} is not known to be a multiple of {how.group_size}"
-    return device_unfit(x, scale, needs=AMPERE if how.dtype == torch.int8 else ADA)
+    return check_device(x, scale, needs=AMPERE if how.dtype == torch.int8 else ADA)
 
 
-def quantize_reference(x: Tensor, scale: Tensor | None, scheme: str) -> Quantized:
+def quantize_reference(x: Tensor, scale: Scale | None, scheme: Scheme) -> Quantized:
     how = QuantScheme.parse(scheme)
+    if scale is None and how.scaling == "static":
+        raise OperandError(f"The scheme {scheme!r} is static. Pass its scale.")
     wide = torch.promote_types(x.dtype, torch.float32)
     if how.group_size:
         x = x.unflatten(-1, (x.shape[-1] // how.group_size, how.group_size))
@@ -64,8 +67,4 @@ def _dynamic_scale(x: Tensor, how: QuantScheme, wide: torch.dtype) -> Tensor:
     return scale.clamp(min=how.scale_floor) if how.scale_floor else scale
 
 
-quantize = define_row_op(
-    "quantize(Tensor x, Tensor? scale, str scheme) -> (Tensor, Tensor)",
-    reference=quantize_reference,
-    unfit=quantize_unfit,
-)
+quantize = define_row_op("quantize", quantize_reference, check=check_quantize)

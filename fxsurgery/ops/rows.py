@@ -1,4 +1,4 @@
-"""Operators of the row-wise kernel. The names in a schema say which stages it runs."""
+"""Operators of the row-wise kernel. The names of their parameters say which stages it runs."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxsurgery.kernels.launch import allocator
-from fxsurgery.ops.custom_op import CustomOp
-from fxsurgery.ops.launching import Run, define_builtin
+from fxsurgery.ir.custom_op import CustomOp
+from fxsurgery.kernels.launch import Launcher, Passing
+from fxsurgery.ops.definition import define_op
 from fxsurgery.ops.scheme import QuantScheme
+from fxsurgery.rewrite.patterns.parameters import parameters_of
 
+KERNEL_FILE = "rowwise/rows.py"
 # The kernel's tensors, each with the names that schemas and results have for it.
 _TENSORS = (
     ("out",), ("x", "gate"), ("residual", "up"), ("total",), ("weight",), ("bias",), ("scale",),
@@ -22,56 +24,44 @@ _TENSORS = (
 
 
 def define_row_op(
-    schema: str,
-    *,
+    name: str,
     reference: Callable[..., Any],
-    unfit: Callable[..., str | None],
+    *,
+    check: Callable[..., str | None],
     norm: str | None = None,
 ) -> CustomOp:
     """It gives the result, or with a ``scheme`` codes and scales; with a ``residual``, the sum."""
-    names = [argument.name for argument in torch._C.parse_schema(schema).arguments]
+    operands = [parameter.name for parameter in parameters_of(reference) if not parameter.literal]
 
-    def fake(*args: Any) -> Any:
-        results = tuple(_empty_results(args[0], dict(zip(names, args, strict=True))).values())
+    def outputs(**named: Any) -> Any:
+        results = tuple(_empty_results(named[operands[0]], named).values())
         return results if len(results) > 1 else results[0]
 
-    def prepare(*args: Any) -> Run:
-        from fxsurgery.kernels import rowwise_launch
+    def prepare(*results: Tensor, **named: Any) -> Launcher:
+        from fxsurgery.kernels.rowwise import rowwise_launch
 
-        named = dict(zip(names, args, strict=True))
-        results = _empty_results(args[0], named)
         stages = rowwise_launch.Stages(
             named.get("gain", norm),
             named.get("eps", 0.0),
             named.get("activation"),
             QuantScheme.parse(named["scheme"]) if "scheme" in named else None,
         )
-        pick = _picker([*names, *results])
-        fill = rowwise_launch.prepare(stages, *pick((*args, *results.values(), None)))
-        allocators = [allocator(result) for result in results.values()]
+        extras = [*["scales"] * ("scheme" in named), *["total"] * ("residual" in named)]
+        pick = _picker(["out", *extras, *operands])
+        launcher = rowwise_launch.prepare(stages, *pick(*results, *map(named.get, operands)))
+        return Passing(pick, launcher)
 
-        def run(*args: Any) -> Any:
-            results = [new() for new in allocators]
-            fill(*pick((*args, *results, None)))
-            return tuple(results) if len(results) > 1 else results[0]
-
-        return run
-
-    return define_builtin(
-        schema,
-        reference=reference,
-        fake=fake,
-        unfit=unfit,
-        prepare=prepare,
-        kernel_file="rowwise.py",
+    return define_op(
+        name, reference, check=check, outputs=outputs, prepare=prepare, kernel_file=KERNEL_FILE
     )
 
 
-def _picker(names: list[str]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Takes the kernel's tensors from values with these names, and a last None for the absent."""
-    return operator.itemgetter(
+def _picker(names: list[str]) -> Callable[..., tuple[Any, ...]]:
+    """Takes the kernel's tensors from values with these names. Those that are absent are None."""
+    pick = operator.itemgetter(
         *(next((names.index(n) for n in aliases if n in names), -1) for aliases in _TENSORS)
     )
+    return lambda *tensors: pick((*tensors, None))
 
 
 def _empty_results(x: Tensor, named: dict[str, Any]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from fxsurgery.ops.preconditions import OperandError, choice_unfit
+from fxsurgery.ops.preconditions import OperandError, check_choice
 
 _CODES = {
     "fp8_e4m3": (torch.float8_e4m3fn, -448.0, 448.0),
@@ -18,6 +18,7 @@ _CODES = {
     "int8_symmetric": (torch.int8, -127.0, 127.0),
 }
 _SCALINGS = ("static", "tensor", "token", "group128")
+PLAIN_SCHEMES = tuple(f"{codes},{scaling}" for codes in _CODES for scaling in _SCALINGS)
 _NUMBERS = ("amax_floor", "divisor", "scale_floor")
 _VALUES = (*_NUMBERS, "zero_point")
 _FLAGS = ("narrow_scale", "narrow_quotient", "reciprocal")
@@ -49,7 +50,7 @@ class QuantScheme:
     zero_point: int = 0
 
     def __post_init__(self) -> None:
-        reason = choice_unfit("codes", self.codes, list(_CODES)) or choice_unfit(
+        reason = check_choice("codes", self.codes, list(_CODES)) or check_choice(
             "scaling", self.scaling, _SCALINGS
         )
         if reason:

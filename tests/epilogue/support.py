@@ -38,7 +38,7 @@ def random_epilogue(rng, dtypes=(torch.bfloat16,), gated=False, operations=OPERA
         if isinstance(value, Value):
             (truths if value.is_truth else numbers).append(value)
             total = apply("add", total, builder.number(value))
-    candidates = [n for n in numbers if n.from_product]
+    candidates = [n for n in numbers if n.from_matmul]
     values = [*rng.sample(candidates, min(rng.randrange(3), len(candidates))), total]
     outputs = [(value, rng.choice(dtypes)) for value in values]
     outputs = [(truths[0] if dtype == torch.bool else value, dtype) for value, dtype in outputs]

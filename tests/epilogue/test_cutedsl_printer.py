@@ -79,7 +79,8 @@ def test_random_epilogues_use_only_names_that_they_define(seed):
 
 def test_the_printer_and_the_launcher_import_without_cutlass():
     code = (
-        "import sys, fxsurgery.epilogue.cutedsl_printer, fxsurgery.kernels.cutedsl_launch;"
+        "import sys, fxsurgery.epilogue.cutedsl_printer;"
+        "import fxsurgery.kernels.gemm.cutedsl.cutedsl_launch;"
         "sys.exit('cutlass' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

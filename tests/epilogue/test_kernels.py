@@ -51,7 +51,7 @@ def _mend_the_interpreter(monkeypatch):
 
 @pytest.fixture(params=["portable", "tma"])
 def path(request, monkeypatch):
-    from fxsurgery.kernels import gemm_launch
+    from fxsurgery.kernels.gemm import gemm_launch
 
     if request.param == "tma" and not INTERPRETED:
         if not gemm_launch.is_hopper(torch.device("cuda")):

@@ -16,7 +16,7 @@ from tests.epilogue.support import GELU_RESIDUAL, SWIGLU, operands
 
 pytest.importorskip("triton")
 
-from fxsurgery.kernels import gemm_launch
+from fxsurgery.kernels.gemm import gemm_launch
 from tests.kernels.offline import compiling_for
 
 GELU, GATED = GELU_RESIDUAL.format("bf16"), SWIGLU.format("bf16")
@@ -64,7 +64,7 @@ def test_the_portable_path_fits_a_small_gpu(monkeypatch):
 def test_inductor_can_copy_the_kernel_out_whole(monkeypatch):
     from torch._inductor.codegen import wrapper
 
-    from fxsurgery.kernels.generated import load
+    from fxsurgery.kernels.gemm.generated import load
 
     def copied(*key, entry=gemm_launch._entry):
         source = wrapper.user_defined_triton_kernel_transitive_closure_source_code(entry(*key))

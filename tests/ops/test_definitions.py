@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from fxsurgery import ops
+from fxsurgery.passes.weights.grids import Format, nearest
 
 FP8 = torch.float8_e4m3fn
 TOKEN, STATIC, GROUP = "fp8_e4m3,token", "fp8_e4m3,static", "int8,group128"
@@ -24,9 +26,31 @@ def examples(batch=3, length=5):
     def heads(count):
         return torch.randn(batch, length, count, 8).transpose(1, 2)
 
+    def one(count):
+        return torch.randn(2, count, 1, 8)
+
+    def slots():
+        return torch.randn(2, 2, 11, 8)
+
+    angles, position = [torch.randn(length, 4) for _ in "ab"], torch.tensor([6])
+    tokens, stacks = torch.randn(batch, 8).round(), torch.randn(4, 2, 8).round()  # Exact sums.
+    padded = torch.randn(4, 2, 16).round(), torch.randn(4, 8, 16).round()
+    routed = torch.rand(batch, 4).topk(2)[::-1]
     gain, scale, mask = torch.randn(128), torch.tensor(0.1), torch.randn(length, length) > 0
     linear = (rows().to(FP8), rows(1), torch.randn(16, 128).to(FP8), torch.rand(16))
+    codes, scales = nearest(torch.randn(16, 128).round(), Format("int4", 64))
+    of_experts = [(each.to(torch.int8), torch.ones(*each.shape[:2], 1, 1)) for each in padded]
     return {
+        "dequantize": (codes, scales, 100),
+        "packed_linear": (rows(), codes, scales, torch.randn(16)),
+        "packed_epilogue": (rows(), [codes], [scales], [rows(16)], EPILOGUE),
+        "packed_experts": (
+            tokens,
+            *(c for c, _ in of_experts),
+            *routed,
+            *(s for _, s in of_experts),
+            "silu",
+        ),
         "attention": (heads(4), heads(2), heads(2), mask, True, 0.3),
         "quantize": (rows(256), None, GROUP),
         "gated": (rows(), rows(), "gelu_tanh"),
@@ -41,6 +65,25 @@ def examples(batch=3, length=5):
         "add_rms_norm_quantize": (rows(), rows(), gain, None, *NORM, TOKEN),
         "layer_norm": (rows(), gain, gain + 1, 1e-5),
         "rope": (heads(4), torch.randn(length, 8), torch.randn(length, 8)),
+        "rotary": ([heads(4), heads(2)], *angles, [torch.randn(8), torch.randn(8)], True),
+        "add_layer_norm": (rows(), rows(), gain, gain + 1, 1e-5),
+        "modulated_layer_norm": (rows(), *[torch.randn(batch, 1, 128) for _ in "ab"], 1e-5),
+        "group_norm_silu": (rows().mT, gain, gain + 1, 4, 1e-5),
+        "structured_attention": (
+            heads(4),
+            heads(2),
+            heads(2),
+            mask,
+            2,
+            0,
+            0.3,
+            9.0,
+            gain[:4, None, None],
+        ),
+        "decode_attention": (one(4), slots(), slots(), None, position[0], position[0] + 4),
+        "append_and_attend": (one(4), one(2), one(2), slots(), slots(), position),
+        "decode_linear": (torch.randn(2, 128), [torch.randn(16, 128)], [], "v1; return f32 acc"),
+        "experts": (tokens, stacks, torch.randn(4, 8, 1), *routed, "silu"),
         "linear_epilogue": (rows().half(), torch.randn(16, 128).half(), [rows(16)], EPILOGUE),
     }
 
@@ -122,7 +165,7 @@ def test_preconditions_and_launchers_add_no_guard(program, name):
     from fxsurgery.kernels.launch import traceable
 
     args = symbolic_arguments(program, name)
-    guards = args[0].fake_mode.shape_env.guards
+    guards = pytree.tree_leaves(args)[0].fake_mode.shape_env.guards
     before = len(guards)
     assert getattr(ops, name).unfit(*args) is None
     with traceable():
@@ -159,3 +202,10 @@ def test_writing_ops_functionalise():
 def test_importing_the_ops_leaves_triton_alone():
     code = "import sys, fxsurgery.ops; print([m for m in sys.modules if 'triton' == m[:6]])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_schemas_are_unchanged(version):
+    released = Path(__file__).parents[1] / "fixtures" / f"schemas.format{version}.txt"
+    now = {str(getattr(ops, name).overload._schema) for name in examples()}
+    assert set(released.read_text(encoding="utf-8").splitlines()) <= now

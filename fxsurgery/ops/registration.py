@@ -1,70 +1,45 @@
-"""How a custom op is declared: a schema, a PyTorch reference, and a kernel for CUDA."""
+"""Make an operator known to PyTorch: its kernel on CUDA, and its reference everywhere else."""
 
 from __future__ import annotations
 
-import importlib.resources
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
-from fxsurgery.ir.public import public
-from fxsurgery.ir.shims import pytree, qualified_name
+from fxsurgery.ir import shims
+from fxsurgery.ir.custom_op import DEFINED, NAMESPACE, CustomOp
+from fxsurgery.ir.shims import pytree
+from fxsurgery.ops.gradient import register_gradient
 
 Implementation = Literal["kernel", "reference"]
 Ran = dict[str, set[Implementation]]
 
-_DEFINED: dict[str, CustomOp] = {}
 _LIBRARIES: dict[str, torch.library.Library] = {}
 _RAN: ContextVar[Ran | None] = ContextVar("implementations_run", default=None)
 
 
-@public("name overload reference unfit")
-@dataclass(frozen=True)
-class CustomOp:
-    """An operator whose kernel runs on CUDA and whose reference runs everywhere else.
-
-    The reference is plain PyTorch for any device and any floating dtype, float64 included:
-    it is also the truth in verification, and what a portable export inlines. ``unfit`` takes
-    the operator's arguments, real or fake, and says why the kernel cannot, or gives None.
-    """
-
-    name: str
-    overload: Any
-    reference: Callable[..., Any]
-    kernel: Callable[..., Any]
-    unfit: Callable[..., str | None]
-    kernel_file: str | None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.overload(*args, **kwargs)
-
-    def kernel_source(self) -> str:
-        """The text of the kernel, read without importing Triton."""
-        if self.kernel_file is None:
-            return inspect.getsource(self.kernel)
-        package = importlib.resources.files("fxsurgery.kernels")
-        return package.joinpath(self.kernel_file).read_text(encoding="utf-8")
-
-
-def define_op(
+def register_op(
     schema: str,
     *,
     reference: Callable[..., Any],
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
     unfit: Callable[..., str | None] = lambda *args, **kwargs: None,
-    kernel_file: str | None = None,
-    namespace: str = "fxsurgery",
+    kernel_source: Callable[[], str] | None = None,
+    flops: Callable[..., Any] | None = None,
+    roles: Mapping[str, str] = {},
+    differentiable: bool = True,
+    namespace: str = NAMESPACE,
 ) -> CustomOp:
     """Register an operator, replacing an earlier one of the same name.
 
     ``fake`` allocates the outputs and so fixes their layout: ``kernel`` must return that layout,
-    and the reference's results are copied into it. ``kernel`` imports Triton when first called.
+    and the reference's results are copied into it.
     """
     short_name = schema.partition("(")[0]
     name = f"{namespace}::{short_name}"
@@ -78,7 +53,7 @@ def define_op(
         return kernel(*args, **kwargs)
 
     if name in _LIBRARIES:
-        _LIBRARIES.pop(name)._destroy()
+        shims.destroy_library(_LIBRARIES.pop(name))
     # The low-level API costs a few microseconds a call; torch.library.custom_op costs tens.
     library = _LIBRARIES[name] = torch.library.Library(namespace, "FRAGMENT")
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -86,13 +61,23 @@ def define_op(
     library.impl(short_name, run_kernel, "CUDA")
     torch.library.register_fake(name, fake, lib=library)
     overload = getattr(getattr(torch.ops, namespace), short_name).default
-    _DEFINED[name] = CustomOp(name, overload, reference, kernel, unfit, kernel_file)
-    return _DEFINED[name]
+    register_gradient(library, overload, reference if differentiable else None)
+    source = kernel_source or (lambda: inspect.getsource(kernel))
+    DEFINED[name] = CustomOp(name, overload, reference, kernel, unfit, source, flops, roles)
+    return DEFINED[name]
 
 
-def custom_op_for(target: Any) -> CustomOp | None:
-    """The definition behind an operator, if it is one of ours."""
-    return _DEFINED.get(qualified_name(target))
+def empty_results(reference: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """New contiguous tensors like the reference's results, found without computing them."""
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    real = bool(tensors) and type(tensors[0]) in (Tensor, torch.nn.Parameter)
+    if real:
+        args, kwargs = pytree.tree_map_only(Tensor, lambda t: t.to("meta"), (args, kwargs))
+    return pytree.tree_map_only(
+        Tensor,
+        lambda t: t.new_empty(t.shape, device=tensors[0].device if real else t.device),
+        reference(*args, **kwargs),
+    )
 
 
 @contextmanager
@@ -112,6 +97,6 @@ def _note(name: str, implementation: Implementation) -> None:
         ran.setdefault(name, set()).add(implementation)
 
 
-def _laid_out_as(result: torch.Tensor | None, layout: torch.Tensor | None) -> torch.Tensor | None:
+def _laid_out_as(result: Tensor | None, layout: Tensor | None) -> Tensor | None:
     # Always a copy: a reference may hand back its input, which an operator must not.
     return None if result is None or layout is None else layout.copy_(result)

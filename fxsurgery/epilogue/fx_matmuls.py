@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from fxsurgery.ir.custom_op import by_role
 from fxsurgery.ir.nodes import is_tensor, shape_of, value_of
 from fxsurgery.ir.shims import statically_known_true as known
 from fxsurgery.rewrite import GraphReader
 
-PRODUCTS = ("linear", "addmm", "mm", "matmul", "bmm", "fxsurgery.scaled_linear")
+ATEN_MATMULS = ("linear", "addmm", "mm", "matmul", "bmm")
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """``alpha * (x @ weight.T) * x_scale * weight_scale + beta * bias``.
 
     A ``transposed`` weight is [K, N]. ``x`` may have its rows grouped otherwise than ``node``.
+    With ``packed_scales``, the weight is the codes of a packed one.
     """
 
     node: Node
@@ -29,41 +31,43 @@ class Product(NamedTuple):
     x_scale: Node | None = None
     weight_scale: Node | None = None
     fast_accum: bool = True
+    packed_scales: Node | None = None
 
 
-def read_product(graph: GraphReader, node: Node) -> Product | None:
+def read_matmul(graph: GraphReader, node: Node) -> Matmul | None:
     """None unless the node multiplies rows by one matrix."""
     call = graph.call(node)
     args = call.args
     if call.name == "linear":
-        product = Product(node, args["input"], args["weight"], False, args["bias"])
+        matmul = Matmul(node, args["input"], args["weight"], False, args["bias"])
     elif call.name == "addmm":  # GPT-2's Conv1D, and a lowered linear
         terms = args["self"], args["alpha"], args["beta"]
-        product = Product(node, args["mat1"], args["mat2"], True, *terms)
+        matmul = Matmul(node, args["mat1"], args["mat2"], True, *terms)
     elif call.name in ("mm", "matmul"):
-        product = Product(node, args["self"], args.get("mat2") or args["other"], True)
+        matmul = Matmul(node, args["self"], args.get("mat2") or args["other"], True)
     elif call.name == "bmm" and (made := graph.call(graph.source(args["mat2"]))).name == "expand":
-        product = Product(node, args["self"], made.args["self"], True)  # lowered, x strided
-        if shape_of(value_of(product.weight)) != shape_of(value_of(args["mat2"]))[1:]:
+        matmul = Matmul(node, args["self"], made.args["self"], True)  # lowered, x strided
+        if shape_of(value_of(matmul.weight)) != shape_of(value_of(args["mat2"]))[1:]:
             return None
-    elif call.name == "fxsurgery.scaled_linear":
-        scales = args["scale"], args["weight_scale"], args["fast_accum"]
-        product = Product(
-            node, args["codes"], args["weight_codes"], False, args["bias"], 1, 1, *scales
-        )
+    elif "codes" in (roles := by_role(node)) and "matrix" in roles:
+        scales = roles["scale"], roles["matrix_scale"], roles["fast_accum"]
+        matmul = Matmul(node, roles["codes"], roles["matrix"], False, roles["bias"], 1, 1, *scales)
+    elif "packed_matrix" in roles:
+        weight, packed_scales = roles["packed_matrix"], roles["packed_scales"]
+        matmul = Matmul(node, args["x"], weight, False, roles["bias"], packed_scales=packed_scales)
     else:
         return None
-    if value_of(product.weight).dim() != 2:
+    if value_of(matmul.weight).dim() != 2:
         return None
-    weight, transposed = graph.source(product.weight), product.transposed
+    weight, transposed = graph.source(matmul.weight), matmul.transposed
     while (made := graph.call(weight)).name == "permute":
         weight, transposed = graph.source(made.args["self"]), not transposed
-    return product._replace(x=_unflattened(graph, product), weight=weight, transposed=transposed)
+    return matmul._replace(x=_unflattened(graph, matmul), weight=weight, transposed=transposed)
 
 
-def _unflattened(graph: GraphReader, product: Product) -> Node:
+def _unflattened(graph: GraphReader, matmul: Matmul) -> Node:
     """A product of matrices flattens its input first. Its siblings and maker lie behind that."""
-    x = graph.source(product.x)
+    x = graph.source(matmul.x)
     terms = shape_of(value_of(x))[-1:]
     while value_of(x).dim() == 2 and (made := graph.call(x)).name == "reshape":
         if shape_of(value_of(made.args["self"]))[-1:] != terms:
