@@ -2,7 +2,8 @@
 
 from fxsurgery.rewrite.match import Found, Match
 from fxsurgery.rewrite.passes import Pass, make_pass
-from fxsurgery.rewrite.pattern import Binding
+from fxsurgery.rewrite.patterns.alternatives import either, maybe_cast, maybe_reshape
+from fxsurgery.rewrite.patterns.pattern import Binding
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refusal, refuse, require
 from fxsurgery.rewrite.rules import Cursor, Proposal, Rule, rule
@@ -21,7 +22,10 @@ __all__ = [
     "Rule",
     "Site",
     "Step",
+    "either",
     "make_pass",
+    "maybe_cast",
+    "maybe_reshape",
     "precomputed",
     "refuse",
     "require",

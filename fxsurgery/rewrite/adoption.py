@@ -13,9 +13,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
+from fxsurgery.capture import lifting
 from fxsurgery.errors import RewriteError, SurgeryError, SurgeryWarning, first_line
-from fxsurgery.ir import edge, functional, graphs, lifting, nodes, shims
-from fxsurgery.ir.diff import diff, same_weight
+from fxsurgery.inspection.diff import diff
+from fxsurgery.ir import edge, functional, graphs, nodes, shims
+from fxsurgery.ir.bundle import same_weight
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import FakeTensorMode, pytree
 from fxsurgery.rewrite.tracing import trace_flat

@@ -11,7 +11,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 
 from fxsurgery.errors import RewriteError, suggestion
-from fxsurgery.ir import functional, graphs, nodes, shims
+from fxsurgery.ir import functional, graphs, nodes
 from fxsurgery.ir.calling import skeleton
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, pytree
@@ -62,11 +62,8 @@ def setting_argument(node: Node, name: str, value: Any) -> Proposal:
     if name not in named:
         known = suggestion(name, named) or f" It has: {', '.join(named)}."
         raise RewriteError(f"{nodes.op_name(node)} has no argument {name!r}.{known}")
-    named[name] = value
-    keywords = {a.name: named.pop(a.name) for a in shims.schema(op).arguments if a.kwarg_only}
-    return Proposal(
-        op, tuple(named.values()), keywords, (node,), inputs=tuple(node.all_input_nodes)
-    )
+    args, kwargs = nodes.as_call(op, {**named, name: value})
+    return Proposal(op, args, kwargs, (node,), inputs=tuple(node.all_input_nodes))
 
 
 def planned(program: Program, name: str, proposal: Proposal, accuracy: Accuracy) -> Match:

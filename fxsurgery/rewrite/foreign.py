@@ -15,13 +15,15 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from fxsurgery.errors import RewriteError, RuleError, SurgeryError, first_line
+from fxsurgery.inspection.diff import Diff, diff
 from fxsurgery.ir import graphs, nodes, shims
-from fxsurgery.ir.diff import Diff, diff
+from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.interpreter import Interpreter
+from fxsurgery.ir.lock import tracing_lock
 from fxsurgery.ir.program import Program
 from fxsurgery.rewrite.adoption import adopt
-from fxsurgery.rewrite.parameters import name_of
 from fxsurgery.rewrite.passes import Pass
+from fxsurgery.rewrite.patterns.parameters import name_of
 from fxsurgery.rewrite.rules import UNFINISHED, Accuracy, Rule, check_accuracy
 from fxsurgery.rewrite.step import Site, Step
 
@@ -39,6 +41,21 @@ def is_foreign(action: Any) -> bool:
     return callable(action) and not isinstance(action, Pass | Rule)
 
 
+def applied(bundle: Bundle, action: Any, accuracy: Accuracy, entry: str | None) -> Step:
+    """The step that applies it to one entry, or to each in turn."""
+    parts = []
+    for program in bundle.only(entry).values():
+        part = apply(program, action, accuracy=accuracy)
+        parts.append(dataclasses.replace(part, after=bundle.admitting(part.after)))
+        bundle = parts[-1].applied_to(bundle)
+    arguments = {**parts[0].arguments, **({} if entry is None else {"entry": entry})}
+    name = parts[0].name
+    spelled = name if hasattr(action, "__name__") else f"{name}()"
+    given = [spelled.replace("<lambda>", "..."), *(f"{k}={v!r}" for k, v in arguments.items())]
+    return Step.of(parts, arguments=arguments, code=f"s.apply({', '.join(given)})")
+
+
+@tracing_lock()
 def apply(program: Program, action: Any, *, accuracy: Accuracy = "rounding") -> Step:
     """The step that a pass, its class, or a function of a graph or exported program makes."""
     check_accuracy(accuracy)
@@ -52,16 +69,13 @@ def apply(program: Program, action: Any, *, accuracy: Accuracy = "rounding") -> 
     after = adopt(result, program, mode, name)
     compared = diff(program, after)
     sites = [
-        Site(name, change.root, change.module, change.before, change.after, change.graph, accuracy)
-        for change in _by_value(compared, name).changes
-        if change.before.outputs
+        Site(name, c.root, c.module, c.before, c.after, c.graph, accuracy, entry=program.entry)
+        for c in _by_value(compared, name).changes
+        if c.before.outputs
     ]
     arguments = {} if accuracy == "rounding" else {"accuracy": accuracy}
-    spelled = name if hasattr(action, "__name__") else f"{name}()"
-    given = [spelled.replace("<lambda>", "..."), *(f"{k}={v!r}" for k, v in arguments.items())]
-    code = f"s.apply({', '.join(given)})"
     after = after if compared else program
-    return Step(name, program, after, sites=sites, action=action, arguments=arguments, code=code)
+    return Step(name, program, after, sites=sites, action=action, arguments=arguments)
 
 
 def _run(action: Any, name: str, program: Program, mode: Any) -> GraphModule | ExportedProgram:
@@ -97,6 +111,11 @@ def _run(action: Any, name: str, program: Program, mode: Any) -> GraphModule | E
         result = GraphModule(result.owning_module or graph_module, result)
     if result is None or isinstance(result, int | list):
         result = graph_module  # It worked in place, and returned at most a count or its matches.
+    if isinstance(result, tuple) and any(isinstance(r, GraphModule | fx.Graph) for r in result):
+        raise RewriteError(
+            f"{name} returned a tuple. Return the graph alone, or PassResult(graph_module, "
+            "modified) from torch.fx.passes.infra.pass_base. Nothing has changed."
+        )
     if not isinstance(result, GraphModule):
         raise RewriteError(
             f"{name} returned {result!r:.60}. Return a PassResult, a graph or an exported "
@@ -205,6 +224,8 @@ def _by_value(compared: Diff, name: str) -> Diff:
         return compared
     if any(getattr(value, "is_meta", False) for value in before.flat_inputs()):
         return compared
+    if any(map(nodes.is_collective, (*before.names, *compared.after.names))):
+        return compared  # The other ranks are not waiting for this run.
     sampler = _Sampler()
     for program in (before, compared.after):
         devices = [program.device] if program.device.type == "cuda" else []

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from fxsurgery.ir import graphs, shims
 from fxsurgery.ir import nodes as facts
 from fxsurgery.ir.graphs import Region
+from fxsurgery.ir.program import FORWARD
 from fxsurgery.ir.public import public
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refusal
@@ -25,7 +26,7 @@ _LINES_SHOWN = 8
 _KINDS_SHOWN = 3
 
 
-@public("rule root nodes inputs outputs module source graph")
+@public("rule root nodes inputs outputs module source graph entry")
 @dataclass(frozen=True, eq=False, repr=False)
 class Match:
     """``nodes`` go away; ``outputs``, among them, get new values computed from ``inputs``."""
@@ -41,9 +42,11 @@ class Match:
     _operands: tuple[Node, ...]
     _results: tuple[Any, ...]
     _share: bool = False
+    _unused: tuple[Node, ...] = ()
 
     def __repr__(self) -> str:
         inside = f" in {self.module}" if self.module else ""
+        inside += "" if self.entry == FORWARD else f", entry {self.entry}"
         size = counted(len(self.nodes), "node", "nodes")
         return f"<{self.rule.name} at {self.root.name}{inside}: {size}>"
 
@@ -52,10 +55,14 @@ class Match:
         """The nested graph that holds the match; empty for the main one."""
         return self._reader.path
 
+    @property
+    def entry(self) -> str:
+        return self._reader.entry
+
     @cached_property
     def _module_stack(self) -> dict[str, Any]:
         """The root's modules; less the innermost, if the match reaches out of it."""
-        stack = list((self.root.meta.get("nn_module_stack") or {}).items())
+        stack = list(facts.module_calls(self.root).items())
         path = facts.module_path(self.root)
         reaches_out = any(
             not f"{facts.module_path(node)}.".startswith(f"{path}.")

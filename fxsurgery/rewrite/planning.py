@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,22 +12,20 @@ from torch.fx import Node
 
 from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.rewrite.match import Match, close
+from fxsurgery.rewrite.patterns.sketch import SOFT
 from fxsurgery.rewrite.reader import GraphReader, is_idle
 from fxsurgery.rewrite.refusal import Refusal, Refused, refuse, require
 from fxsurgery.rewrite.rules import PatternRule, Proposal, Rule, Scope
-from fxsurgery.rewrite.sketch import SOFT
 from fxsurgery.rewrite.tracing import Fragment
 
+_READS_NO_VALUES = re.compile(r"new_\w+|\w+_like")
 _SHARING_ADVICE = " (a rule can return it from its pattern too, or set exclusive=False)"
 
 
 def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
     """Trace and check one proposal. Raises ``Refused``."""
     reader = scope.reader
-    require(
-        not scope.under_autocast,
-        "autocast would change the replacement's dtypes: cast the model instead",
-    )
+    require(not scope.closed, scope.closed)
     operands = tuple(nodes.operands(proposal.args, proposal.kwargs))
     inputs = tuple(dict.fromkeys([*proposal.inputs, *operands]))
     for node in (*inputs, *proposal.outputs):
@@ -36,13 +35,17 @@ def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
         require(not nodes.writes(root), f"{root.name} cannot be removed: it writes in place")
         return Match(rule, root, _dying([root], ()), (), (), (), reader, None, (), ())
 
-    dying = _dying(proposal.outputs, inputs)
+    inside = close(proposal.outputs, inputs)[0]
+    effects = _replaced_effects(inside, proposal.outputs, inputs)
+    dying = _dying((*proposal.outputs, *proposal.unused), inputs, effects)
     if not proposal.exclusive:
-        for node in filter(nodes.is_random, close(proposal.outputs, inputs)[0]):
+        for node in filter(nodes.is_random, inside):
             require(node in dying, f"{node.name} is also used outside, and would be drawn twice")
+        for node in effects:
+            require(node in dying, f"{node.name} is also used outside, and would run twice")
     else:
         advice = _SHARING_ADVICE if isinstance(rule, PatternRule) else ""
-        _check_exclusive(reader, proposal.outputs, inputs, dying, advice)
+        _check_exclusive(reader, proposal.outputs, inputs, inside, dying, advice)
     fragment = scope.tracer.trace(
         proposal.function,
         proposal.args,
@@ -59,19 +62,41 @@ def plan(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
     }
     pairs = read_outside or pairs
     outputs, results = tuple(pairs), tuple(pairs.values())
-    private = (reader, fragment, operands, results, proposal.share)
+    private = (reader, fragment, operands, results, proposal.share, proposal.unused)
     match = Match(rule, root, dying, inputs, outputs, proposal.fixed, *private)
     _check_memory(match)
     return match
 
 
-def _dying(outputs: Sequence[Node], inputs: Sequence[Node]) -> tuple[Node, ...]:
-    """The outputs, and the nodes that serve nothing else."""
+def _replaced_effects(
+    inside: Sequence[Node], outputs: Sequence[Node], inputs: Sequence[Node]
+) -> list[Node]:
+    """The effects, such as collectives, through which values flow from the inputs to the outputs.
+
+    The replacement stands for those. Any other stays, even if nothing reads it afterwards.
+    """
+    effects = [node for node in inside if nodes.has_effect(node) and not nodes.writes(node)]
+    after, before = set(inputs), set(outputs)
+    for node in inside if effects else ():
+        if not after.isdisjoint(node.all_input_nodes):
+            after.add(node)
+    for node in reversed(inside if effects else ()):
+        if node in before and not _READS_NO_VALUES.fullmatch(nodes.op_name(node)):
+            before.update(node.all_input_nodes)
+    return [node for node in effects if node in after and node in before]
+
+
+def _dying(
+    outputs: Sequence[Node], inputs: Sequence[Node], effects: Sequence[Node] = ()
+) -> tuple[Node, ...]:
+    """The outputs, and the nodes that serve nothing else. Of those with an effect, ``effects``."""
     dying = {node for node in outputs if node not in inputs}
     pending = list(dying)
     while pending:
         for source in pending.pop().all_input_nodes:
-            if source in dying or source in inputs or nodes.has_effect(source):
+            if source in dying or source in inputs:
+                continue
+            if nodes.has_effect(source) and source not in effects:
                 continue
             if all(user in dying or is_idle(user) for user in source.users):
                 dying.add(source)
@@ -83,10 +108,10 @@ def _check_exclusive(
     reader: GraphReader,
     outputs: Sequence[Node],
     inputs: Sequence[Node],
+    inside: Sequence[Node],
     dying: Sequence[Node],
     advice: str,
 ) -> None:
-    inside = close(outputs, inputs)[0]
     cheap = set(inputs)
     for node in inside:
         sources = [
@@ -132,6 +157,11 @@ def _check_fragment(
                 f"a new weight would be computed from {operand.name}, which is not a constant",
             )
         require(not any(map(nodes.is_random, needed)), "a new weight would be random")
+        for node in needed:
+            effect = node.op == "call_function" and nodes.has_effect(node)
+            require(
+                not effect, f"a new weight would need {nodes.op_name(node)}, which has an effect"
+            )
 
 
 def _paired(outputs: Sequence[Node], fragment: Fragment) -> dict[Node, Any]:
@@ -213,9 +243,10 @@ def settle(candidates: Iterable[Match]) -> tuple[list[Match], list[Refusal]]:
         (late if reorders(match) else accepted).append(match)
 
     producers = {output: match for match in accepted for output in match.outputs}
+    floors = _floors(late)
     for match in late:
         try:
-            _check_order(match, producers)
+            _check_order(match, producers, floors[match])
         except Refused as no:
             decline(match, no.reason)
         else:
@@ -239,12 +270,26 @@ def reorders(match: Match) -> bool:
     return any(node >= first and node.op != "placeholder" for node in match._operands)
 
 
-def _check_order(match: Match, producers: dict[Node, Match]) -> None:
+def _floors(late: Sequence[Match]) -> dict[Match, Node]:
+    """For each match that reorders, the node above which none that overlaps it moves anything."""
+    floors: dict[Match, Node] = {}
+    start = end = None
+    for match in sorted(late, key=lambda match: min(match.outputs)):
+        first, last = min(match.outputs), max(match._operands)
+        if start is None or end is None or end < first:
+            start, end = first, last
+        floors[match], end = start, max(end, last)
+    return floors
+
+
+def _check_order(match: Match, producers: dict[Node, Match], floor: Node) -> None:
     first = min(match.outputs)
     pending = [node for node in match._operands if node not in match.outputs]
     seen = set(pending)
     while pending:
         node = pending.pop()
+        if node < floor:
+            continue
         require(
             node not in match.outputs,
             f"an input of the match is computed from its output {node.name}",

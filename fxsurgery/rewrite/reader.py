@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy
@@ -14,8 +14,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxsurgery.ir import graphs, interpreter, nodes, shims
-from fxsurgery.ir.canonical import Call, canonical, family, identity_input
+from fxsurgery.ir.canonical import Call, canonical, family, identity_input, of_uncertain_rank
 from fxsurgery.ir.dialect import Dialect
+from fxsurgery.ir.program import FORWARD
 from fxsurgery.ir.public import public
 from fxsurgery.rewrite.refusal import refuse
 
@@ -38,15 +39,18 @@ class GraphReader:
         path: str = "",
         weights: Mapping[str, Any] | None = None,
         no_weights: str = "only fake weights exist here",
+        entry: str = FORWARD,
     ) -> None:
         self.graph_module = graph_module
         self.graph = graph_module.graph
         self.dialect = dialect
-        self.path = path
+        self.path, self.entry = path, entry
         self.weights = weights
         self.no_weights = no_weights
         self._calls: dict[Node, Call] = {}
         self._identities: dict[Node, Node | None] = {}
+        self._sources: dict[Node, Node] = {}
+        self._ancestries: dict[str, tuple[dict[Node, int], dict[Node, int]]] = {}
         self._by_family: dict[str, list[Node]] = defaultdict(list)
         self.operators: set[Any] = set()
         for node in self.graph.nodes:
@@ -74,14 +78,29 @@ class GraphReader:
 
     def identity_input(self, node: Node) -> Node | None:
         if node not in self._identities:
-            self._identities[node] = identity_input(node, self.call(node))
+            source = identity_input(node, call := self.call(node))
+            acts = source and call.name in ("reshape", "expand") and self.may_lack_axes(source)
+            self._identities[node] = None if acts else source
         return self._identities[node]
+
+    def may_lack_axes(self, node: Node) -> bool:
+        """Whether a squeeze before the node takes an axis away when a dynamic size is 1."""
+        return node in self._of_uncertain_rank
+
+    @cached_property
+    def _of_uncertain_rank(self) -> set[Node]:
+        squeezes = any("squeeze" in nodes.operator_name(op).split("_") for op in self.operators)
+        return of_uncertain_rank(self.graph) if squeezes else set()
 
     def source(self, node: Node) -> Node:
         """The node that computes this value, behind any that provably change nothing."""
-        while (earlier := self.identity_input(node)) is not None:
+        walked = []
+        while node not in self._sources and (earlier := self.identity_input(node)) is not None:
+            walked.append(node)
             node = earlier
-        return node
+        found = self._sources.get(node, node)
+        self._sources.update(dict.fromkeys(walked, found))
+        return found
 
     def users(self, node: Node) -> list[Node]:
         """The nodes that really use this value: no asserts, and none that change nothing."""
@@ -94,6 +113,28 @@ class GraphReader:
             elif not is_idle(user):
                 found.append(user)
         return found
+
+    def depends_on(self, node: Node, sources: Collection[Node]) -> bool:
+        """Whether the node is one of the sources, or is computed from one."""
+        if node < min(sources):
+            return False
+        for name in {family(nodes.operator_of(source)) for source in sources}:
+            places, ancestry = self._ancestry(name)
+            if any(ancestry[node] >> places[each] & 1 for each in sources if each in places):
+                return True
+        return False
+
+    def _ancestry(self, name: str) -> tuple[dict[Node, int], dict[Node, int]]:
+        """A bit for each call of one family, and for each node the bits of those that it needs."""
+        if name not in self._ancestries:
+            places = {node: index for index, node in enumerate(self.calls_of(name))}
+            bits: dict[Node, int] = {}
+            for node in self.graph.nodes:
+                own = [1 << places[node]] if node in places else []
+                masks = [*own, *map(bits.__getitem__, node.all_input_nodes)]
+                bits[node] = reduce(operator.or_, masks) if masks else 0
+            self._ancestries[name] = places, bits
+        return self._ancestries[name]
 
     def literal(self, argument: Any) -> Any:
         """The number that a scalar tensor holds, if that is known; otherwise the argument."""
@@ -113,10 +154,10 @@ class GraphReader:
                 break
             if not isinstance(number, int | float):
                 break
-            meant, held = _as_held(number, [dtype]), _as_held(number, [dtype, *reversed(casts)])
+            intended, held = _as_held(number, [dtype]), _as_held(number, [dtype, *reversed(casts)])
             # Lowering rounds a Python number to its operand's dtype. The number is still meant.
-            lowered = self.dialect.lowered and math.isclose(meant, held, rel_tol=_ROUNDING)
-            return meant if lowered else held
+            lowered = self.dialect.lowered and math.isclose(intended, held, rel_tol=_ROUNDING)
+            return intended if lowered else held
         return argument
 
     def is_returned(self, node: Node) -> bool:

@@ -9,12 +9,13 @@ from torch.fx import Node
 
 from fxsurgery.errors import RewriteError
 from fxsurgery.ir import nodes as facts
+from fxsurgery.ir.program import FORWARD
 from fxsurgery.ir.public import public
 
 MATCHES = "nothing stands in the way"
 
 
-@public("rule reason node nodes root module expected found error")
+@public("rule reason node nodes root module expected found error entry")
 @dataclass(frozen=True, eq=False, repr=False)
 class Refusal:
     """Why a rule did not rewrite a place.
@@ -32,6 +33,7 @@ class Refusal:
     found: str | None = None
     closeness: float = 1.0
     error: Exception | None = None
+    entry: str = FORWARD
 
     @property
     def node(self) -> Node | None:
@@ -44,6 +46,7 @@ class Refusal:
     def __repr__(self) -> str:
         place = "" if self.root is None else f" at {self.root.name}"
         inside = f" in {self.module}" if self.module else ""
+        inside += "" if self.entry == FORWARD else f", entry {self.entry}"
         verb = "" if self.reason.startswith(MATCHES) else " refused"
         return f"<{self.rule}{verb}{place}{inside}: {self.reason}>"
 

@@ -17,14 +17,15 @@ from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.canonical import family
 from fxsurgery.ir.public import public
 from fxsurgery.ir.shims import HigherOrderOperator, OpOverload
-from fxsurgery.rewrite.parameters import name_of
-from fxsurgery.rewrite.pattern import Binding, Pattern, PatternSearch
+from fxsurgery.rewrite.patterns.parameters import name_of
+from fxsurgery.rewrite.patterns.pattern import Binding, Pattern, PatternSearch
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refusal, Refused, refuse
 from fxsurgery.rewrite.tracing import Tracer
 
 if TYPE_CHECKING:
     from fxsurgery.ir.program import Program
+    from fxsurgery.rewrite.new_weights import Fitter
 
 Accuracy = Literal["exact", "rounding", "lossy"]
 DEFAULT_BUDGET_DB = 20.0
@@ -37,7 +38,8 @@ class Proposal:
     """Let ``function(*args, **kwargs)`` compute ``outputs``; without a function, remove them.
 
     ``inputs`` bound the old region besides the nodes among the arguments. ``writable`` are
-    those that the function may change in place, because the pattern did.
+    those that the function may change in place, because the pattern did. ``unused`` are
+    nodes that nothing reads and that would keep the old region alive: they go with it.
     """
 
     function: Callable[..., Any] | None
@@ -49,15 +51,15 @@ class Proposal:
     writable: tuple[Node, ...] = ()
     exclusive: bool = False
     share: bool = False
+    unused: tuple[Node, ...] = ()
 
 
 class Scope:
     """What all rules share while they search one graph."""
 
-    def __init__(
-        self, reader: GraphReader, program: Program | None, *, under_autocast: bool = False
-    ) -> None:
-        self.reader, self.program, self.under_autocast = reader, program, under_autocast
+    def __init__(self, reader: GraphReader, program: Program | None, closed: str = "") -> None:
+        self.reader, self.program = reader, program
+        self.closed = closed  # Why nothing in this graph may be rewritten, if so.
         self.tracer = Tracer(reader)
         self.memo: dict[Any, Any] = {}
         self._searches: dict[Pattern, PatternSearch] = {}
@@ -137,6 +139,7 @@ class Rule:
     function: Callable[..., Any]
     accuracy: Accuracy = "rounding"
     budget_db: float = DEFAULT_BUDGET_DB
+    fitter: Fitter | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_accuracy(self.accuracy)

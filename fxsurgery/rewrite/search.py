@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,19 +13,21 @@ from torch.fx import GraphModule, Node
 from fxsurgery.errors import RewriteError, RuleError, SurgeryError, first_line
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.dialect import Dialect
-from fxsurgery.ir.program import Program
+from fxsurgery.ir.lock import tracing_lock
+from fxsurgery.ir.program import FORWARD, Program
 from fxsurgery.progress import progress
 from fxsurgery.rewrite.match import Found, Match
 from fxsurgery.rewrite.passes import Pass
 from fxsurgery.rewrite.planning import plan, settle
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import MATCHES, Refusal, Refused
-from fxsurgery.rewrite.rules import Rule, Scope
+from fxsurgery.rewrite.rules import Proposal, Rule, Scope
 
 # Every `mul` is a distant miss of a pattern that ends in one: those are listed as a last resort.
 _WHOLE = 0.9
 _NEAR = 0.5
 _DISTANT_MISSES = 5
+_SECONDS_PER_TURN = 0.05  # Progress is told, and a cancel heard, only between turns.
 
 
 def scopes(
@@ -33,20 +37,31 @@ def scopes(
     program: Program | None = None,
 ) -> list[Scope]:
     """A scope for the graph and for each one nested in it."""
-    found = [Scope(GraphReader(graph_module, dialect, weights=weights), program)]
+    entry = FORWARD if program is None else program.entry
+    found = [Scope(GraphReader(graph_module, dialect, weights=weights, entry=entry), program)]
     nested_graphs = list(graphs.nested_graphs(graph_module))[1:]
-    recast = _under_autocast(graph_module) if nested_graphs else set()
+    closed = _closed(graph_module) if nested_graphs else {}
     for path, nested in nested_graphs:
         why = f"weights cannot be read or added inside the nested graph {path}"
-        reader = GraphReader(nested, dialect, path=path, no_weights=why)
-        found.append(Scope(reader, program, under_autocast=nested in recast))
+        reader = GraphReader(nested, dialect, path=path, no_weights=why, entry=entry)
+        found.append(Scope(reader, program, closed.get(nested, "")))
     return found
 
 
-def _under_autocast(graph_module: GraphModule) -> set[GraphModule]:
-    blocks = (n for n in graphs.all_nodes(graph_module) if nodes.op_name(n) == "wrap_with_autocast")
-    bodies: list[Any] = [block.args[4] for block in blocks if block.args[2]]
-    return {nested for body in bodies for _, nested in graphs.nested_graphs(graphs.attribute(body))}
+def _closed(graph_module: GraphModule) -> dict[GraphModule, str]:
+    """The nested graphs that take no rewrite, each with the reason."""
+    found = {}
+    for node in graphs.all_nodes(graph_module):
+        if nodes.op_name(node) == "wrap_with_autocast" and node.args[2]:
+            why = "autocast would change the replacement's dtypes: cast the model instead"
+        elif nodes.op_name(node) == "flex_attention":
+            why = "flex_attention runs this function for each score, inside its own kernel"
+        else:
+            continue
+        held = (graphs.attribute(n) for n in node.all_input_nodes if n.op == "get_attr")
+        for body in (each for each in held if isinstance(each, GraphModule)):
+            found.update({nested: why for _, nested in graphs.nested_graphs(body)})
+    return found
 
 
 def program_scopes(program: Program) -> list[Scope]:
@@ -63,7 +78,7 @@ def search(action: Pass, searched: Sequence[Scope], *, within: str | None = None
     nearest: dict[Node | None, Refusal] = {}
     for refusal in refusals:
         nearest.setdefault(refusal.root, refusal)
-    listed = list(filter(_is_near, nearest.values()))
+    listed = list(filter(is_near, nearest.values()))
     if not matches and not listed:
         distant = list(nearest.values())[:_DISTANT_MISSES]
         listed = distant or [_nothing_to_try(action, searched, within)]
@@ -104,6 +119,7 @@ def search_at(action: Pass, program: Program, places: Sequence[Match | Node | st
     return Found(action.name, matches, ())
 
 
+@tracing_lock()
 def matches_in(rule: Rule, program: Program, module: str) -> list[Match]:
     """Every match of a rule that belongs to one module, in graph order, overlaps included."""
     outcomes = (
@@ -143,10 +159,11 @@ def _examine(
 ) -> tuple[list[Match], list[Refusal]]:
     """The matches, and the misses outside them, nearest first."""
     rules = action.rules
-    work = [
-        [(rule, [root for root in rule.roots(scope) if wanted(rule, root)]) for rule in rules]
-        for scope in searched
-    ]
+    with tracing_lock():
+        work = [
+            [(rule, [root for root in rule.roots(scope) if wanted(rule, root)]) for rule in rules]
+            for scope in searched
+        ]
     total = sum(len(roots) for per_rule in work for _, roots in per_rule)
     matches, refusals = list[Match](), list[Refusal]()
     with progress(f"Searching for {action.name}", total) as advance:
@@ -154,8 +171,7 @@ def _examine(
             candidates: list[Match] = []
             for rule, roots in per_rule:
                 own = []
-                for root in roots:
-                    outcome = _at(rule, scope, root)
+                for outcome in _at_each(rule, scope, roots):
                     if isinstance(outcome, Match):
                         own.append(outcome)
                     elif outcome is not None:
@@ -178,15 +194,27 @@ def _ranked(refusals: Sequence[Refusal], matches: Sequence[Match]) -> list[Refus
         for each in refusals
         if each.root not in covered
     )
-    return sorted(misses, key=lambda miss: (not _is_near(miss), -miss.closeness))
+    return sorted(misses, key=lambda miss: (not is_near(miss), -miss.closeness))
 
 
-def _is_near(miss: Refusal) -> bool:
+def is_near(miss: Refusal) -> bool:
     return miss.closeness > _WHOLE or (miss.closeness >= _NEAR and len(miss.nodes) > 2)
 
 
 def _size(match: Match) -> int:
     return sum(match._reader.identity_input(node) is None for node in match.nodes)
+
+
+def _at_each(rule: Rule, scope: Scope, roots: Sequence[Node]) -> Iterator[Match | Refusal | None]:
+    """Between turns the lock is free: for other threads, and for a listener that waits for one."""
+    pending = deque(roots)
+    while pending:
+        with tracing_lock():
+            end = time.monotonic() + _SECONDS_PER_TURN
+            outcomes = [_at(rule, scope, pending.popleft())]
+            while pending and time.monotonic() < end:
+                outcomes.append(_at(rule, scope, pending.popleft()))
+        yield from outcomes
 
 
 def _at(rule: Rule, scope: Scope, root: Node) -> Match | Refusal | None:
@@ -205,7 +233,7 @@ def _outcomes(rule: Rule, scope: Scope, root: Node) -> Iterator[Match | Refusal]
                 yield proposal
                 continue
             try:
-                yield plan(rule, scope, root, proposal)
+                yield _planned(rule, scope, root, proposal)
             except Refused as no:
                 between = (
                     graphs.Region(proposal.inputs, proposal.outputs).nodes
@@ -223,6 +251,15 @@ def _outcomes(rule: Rule, scope: Scope, root: Node) -> Iterator[Match | Refusal]
             f"Rule {rule.name} raised {first_line(error)} at {root.name}. Nothing has changed. "
             "To decline a node, return None or call fxs.refuse(reason)."
         ) from error
+
+
+def _planned(rule: Rule, scope: Scope, root: Node, proposal: Proposal) -> Match:
+    try:
+        return plan(rule, scope, root, proposal)
+    except SurgeryError:
+        raise
+    except Exception as error:
+        raise Refused(f"it cannot be spliced in ({first_line(error)})", error) from error
 
 
 def _root_operators(action: Pass, scope: Scope) -> str:

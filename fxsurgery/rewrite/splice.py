@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,18 @@ import torch
 from torch import fx
 from torch.fx import GraphModule, Node
 
-from fxsurgery.ir import graphs, interpreter, nodes, shims
+from fxsurgery.errors import first_line
+from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir.custom_op import is_built_in_call
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.shims import OpOverload
 from fxsurgery.rewrite.match import Match
+from fxsurgery.rewrite.new_weights import derivation, made
 from fxsurgery.rewrite.planning import reorders
 from fxsurgery.rewrite.reader import GraphReader, is_idle
 from fxsurgery.rewrite.tracing import Fragment, Tracer
 
+OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)  # No fault of the site that meets it.
 _INHERITED = ("stack_trace", "custom", "debug_handle")
 _READS_MEMORY_LAYOUT = frozenset(
     {"as_strided", "as_strided_copy", "as_strided_scatter", "sym_stride", "_scaled_mm"}
@@ -34,11 +38,20 @@ class NewWeight:
     value: torch.Tensor
 
 
+class Unspliceable(Exception):
+    """Some matches could not be put in. The graph that was being edited is of no more use."""
+
+    def __init__(self, errors: Mapping[Match, Exception]) -> None:
+        super().__init__(first_line(next(iter(errors.values()))))
+        self.errors = errors
+
+
 class Splice:
     """Applies the matches of one graph to it, or to its copy.
 
     ``copies`` maps the matches' nodes to those of the graph to edit. Afterwards ``weights`` has
     the value of each new placeholder, and ``region(match)`` what stands in a match's place.
+    ``computed`` holds new weights by how they were computed, for the other entries of a step.
     """
 
     def __init__(
@@ -47,6 +60,7 @@ class Splice:
         matches: Sequence[Match],
         copies: Mapping[Node, Node] | None = None,
         weights_before: Node | None = None,
+        computed: dict[Any, torch.Tensor] | None = None,
     ) -> None:
         self._module, self._graph = graph_module, graph_module.graph
         self._copies, self._weights_before = copies, weights_before
@@ -57,20 +71,33 @@ class Splice:
         # For (reader, source): the fake value that the reader was traced with.
         self._expected: dict[tuple[Node, Node], Any] = {}
         self._stored: dict[Any, Node] = {}
+        self._computed = {} if computed is None else computed
         self._shared: dict[Any, Node] = {}
         self.weights: dict[Node, NewWeight] = {}
 
         # Inside a compiler the nodes are edited in place, so ask about them first.
         must_reorder = any(map(reorders, matches))
+        # A match lists an effect only if it stands for it.
+        forced = {self._here(n) for match in matches for n in match.nodes if not nodes.writes(n)}
         stacks = {match: match._module_stack for match in matches}
         with shims.outside_any_trace():
-            inserted = {match: self._insert_match(match, stacks[match]) for match in matches}
+            inserted, errors = {}, {}
+            for match in matches:
+                try:
+                    inserted[match] = self._insert_match(match, stacks[match])
+                except OUT_OF_MEMORY:
+                    raise
+                except Exception as error:
+                    errors[match] = error
+            if errors:
+                raise Unspliceable(errors)
             self._redirect(inserted)
             if must_reorder:
                 self._restore_order()
             self._repair_layouts()
         removed = [self._here(match.root) for match in matches if match._fragment is None]
-        self._erase([*removed, *self._replaced], forced=removed)
+        removed += [self._here(node) for match in matches for node in match._unused]
+        self._erase([*removed, *self._replaced], forced)
 
     def region(self, match: Match) -> Region:
         """The new computation, with inputs in the order of ``match.before``."""
@@ -117,7 +144,8 @@ class Splice:
                     known[traced] = self._graph.get_attr(self._adopt(graphs.attribute(traced)))
                     continue
                 args, kwargs = fx.map_arg((traced.args, traced.kwargs), known.__getitem__)
-                shared = share and traced not in fragment.results and not nodes.is_random(traced)
+                shared = share and traced not in fragment.results
+                shared = shared and not (nodes.is_random(traced) or nodes.has_effect(traced))
                 key = (traced.target, repr((args, kwargs))) if shared else None
                 if key in self._shared and self._shared[key] < before:
                     known[traced] = self._shared[key]
@@ -146,19 +174,10 @@ class Splice:
         assert match._fragment is not None and self._weights_before is not None
         operands = dict(zip(match._fragment.inputs, match._operands, strict=True))
         # Equal computations on the same weights, as in a module called twice, are stored once.
-        labels: dict[Node, Any] = {}
-        for node in graphs.ancestors([weight]):
-            if node.op == "call_function":
-                given = fx.map_arg((node.args, node.kwargs), lambda n: f"%{list(labels).index(n)}")
-                labels[node] = (node.target, repr(given))
-            else:
-                labels[node] = operands.get(node, node)
-        key = tuple(labels.values())
+        key = derivation(weight, self._reader, operands)
         if key not in self._stored:
-            (value,) = interpreter.evaluate([weight], lambda n: self._reader.constant(operands[n]))
             name = "constant" if weight.op == "get_attr" else str(weight.args[1])
-            if weight.op == "get_attr":
-                value = value.detach().clone()  # It is the user's, who may go on changing it.
+            value = made(weight, self._reader, operands, key, self._computed)
             with self._graph.inserting_before(self._weights_before):
                 node = self._graph.placeholder(f"b_{match.module}_{name}".lower())
             node.target = node.name
@@ -208,12 +227,13 @@ class Splice:
         for node in list(self._graph.nodes):
             if node not in touched:
                 continue
+            if nodes.is_metadata_check(node) and not nodes.arguments(node).get("stride"):
+                continue
             changed = {
                 source: self._expected[node, source]
                 for source in node.all_input_nodes
                 if (node, source) in self._expected
-                and nodes.layout_of(self._expected[node, source])
-                != nodes.layout_of(nodes.value_of(source))
+                and _lies_otherwise(self._expected[node, source], nodes.value_of(source), node)
             }
             if not changed and not _follows_its_input(node):
                 continue
@@ -259,7 +279,7 @@ class Splice:
         known = self._insert(fragment, {fragment.inputs[0]: source}, reader, meta)
         return known[fragment.results[0]]
 
-    def _erase(self, starts: Iterable[Node], forced: Sequence[Node]) -> None:
+    def _erase(self, starts: Iterable[Node], forced: Container[Node]) -> None:
         pending, erased = list(starts), set[Node]()
         while pending:
             node = pending.pop()
@@ -282,13 +302,21 @@ def _follows_its_input(node: Node) -> bool:
     return node.target is operator.getitem or nodes.aliased_input(node) is not None
 
 
+def _lies_otherwise(old: Any, new: Any, reader: Node) -> bool:
+    if nodes.layout_of(old) != nodes.layout_of(new):
+        return True
+    if not (nodes.reads_storage_offset(reader) and isinstance(old, torch.Tensor)):
+        return False
+    return bool(shims.expression(old.storage_offset()) != shims.expression(new.storage_offset()))
+
+
 def _needs_its_layout(node: Node) -> bool:
     op = nodes.unwrap(node.target)
-    if op is operator.getitem:
+    if op is operator.getitem or is_built_in_call(node):
         return False
     if not isinstance(op, OpOverload) or "unbacked_bindings" in node.meta:
         return True
-    if op.namespace not in ("aten", "prims", "dim_order_ops", "fxsurgery"):
+    if op.namespace not in ("aten", "prims", "dim_order_ops"):
         return True
     name = nodes.operator_name(op)
     return name in _READS_MEMORY_LAYOUT or name.startswith("_scaled_dot_product")

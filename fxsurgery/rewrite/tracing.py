@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fxsurgery.errors import first_line
 from fxsurgery.ir import functional, graphs, nodes, shims
 from fxsurgery.ir.dialect import Dialect
+from fxsurgery.ir.lock import tracing_lock
 from fxsurgery.ir.shims import OpOverload, pytree
 from fxsurgery.rewrite.reader import GraphReader, is_idle
 from fxsurgery.rewrite.refusal import Refused, refuse, require
@@ -52,7 +54,7 @@ class Fragment:
 
     ``written`` are the placeholders that it changed in place before it was made functional.
     ``assumptions`` are facts about dynamic sizes that held for the example only.
-    ``effects`` name its calls that give no value, such as assertions, which the graph leaves out.
+    ``effects`` name its calls whose value nothing reads, such as assertions: the graph lacks them.
     """
 
     graph_module: GraphModule
@@ -124,6 +126,8 @@ class Tracer:
                     shims.symbol_count(mode) == symbols,
                     f"the {role} makes a size that depends on data, which cannot be spliced in",
                 )
+                if fragment.assumptions:
+                    fragment = replace(fragment, assumptions=self._new(fragment.assumptions))
                 if dialect.convert is None:
                     return fragment
                 with shims.outside_any_trace():
@@ -149,10 +153,24 @@ class Tracer:
 
         return bool(self._once((condition, self._key(kwargs)), run))
 
+    def _new(self, assumptions: Sequence[str]) -> tuple[str, ...]:
+        """Leave out that attention's keys and values are equally many: export never records it."""
+        needed: set[str] = set()
+        sdpa = aten.scaled_dot_product_attention.default
+        calls = self._reader.graph.find_nodes(op="call_function", target=sdpa)
+        found = ([nodes.value_of(x).shape[-2] for x in call.args[1:3]] for call in calls)
+        for lengths in {str(lengths): lengths for lengths in found}.values():
+            for pair in (lengths, lengths[::-1]):
+                mode = shims.scratch_mode(self._reader.fake_mode)
+                if operator.eq(*shims.rebuilt_in(mode, pair)):
+                    needed.update(shims.assumptions(mode))
+        return tuple(each for each in assumptions if each not in needed)
+
     def _once(self, key: Hashable, run: Callable[[], Any]) -> Any:
         if key not in self._done:
             try:
-                self._done[key] = run()
+                with tracing_lock():
+                    self._done[key] = run()
             except Refused as refused:
                 self._done[key] = refused
         outcome = self._done[key]
@@ -208,7 +226,7 @@ class _KeepingRealTensors(TorchFunctionMode):
         in_place = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__"
         target = args[0] if in_place and args else kwargs.get("out")
         require(
-            type(target) not in (torch.Tensor, torch.nn.Parameter),
+            type(target) not in (torch.Tensor, torch.nn.Parameter) or shims.is_fake(target),
             f"it writes to a tensor outside the graph ({name}), which no later run would do",
         )
         return func(*args, **kwargs)
@@ -226,7 +244,8 @@ def unfoldable(value: Any, mode: shims.FakeTensorMode) -> Any:
 def blamed_on(role: str) -> Iterator[None]:
     """Turn an exception in a user's function into a refusal that points at their line."""
     try:
-        yield
+        with tracing_lock():  # It tells an interrupt from the errors that follow one.
+            yield
     except Refused:
         raise
     except Exception as error:
@@ -253,7 +272,12 @@ def trace_flat(
 ) -> Fragment:
     """Trace without mutation. ``lower_to`` dissolves the operators that are not ``present``."""
     traced = shims.trace(function, values, mode)
-    effects = tuple(map(nodes.op_name, filter(_is_only_an_effect, traced.graph.nodes)))
+    require(
+        not any(map(nodes.is_triton_launch, graphs.all_nodes(traced))),
+        "it launches a Triton kernel, which would have no reference to verify or export. "
+        "Make the launcher an operator with @fxs.triton_kernel(reference), and call that",
+    )
+    effects = _lost_effects(traced.graph)
     written: frozenset[int] = frozenset()
     if not functional.remove_private_writes(traced):
         written = _written_inputs(traced.graph)
@@ -278,9 +302,11 @@ def trace_flat(
     return Fragment(traced, written, tuple(shims.assumptions(mode)), effects)
 
 
-def _is_only_an_effect(node: Node) -> bool:
-    called = isinstance(node.target, OpOverload)
-    return called and nodes.has_effect(node) and not (nodes.writes(node) or is_idle(node))
+def _lost_effects(graph: fx.Graph) -> tuple[str, ...]:
+    calls = [node for node in graph.nodes if isinstance(node.target, OpOverload)]
+    kept = set(graphs.ancestors([graph.output_node(), *filter(nodes.writes, calls)]))
+    lost = (node for node in calls if node not in kept and not is_idle(node))
+    return tuple(map(nodes.op_name, filter(nodes.has_effect, lost)))
 
 
 def _written_inputs(graph: fx.Graph) -> frozenset[int]:

@@ -6,15 +6,15 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.canonical import Call, same_literal
-from fxsurgery.rewrite.reader import GraphReader
-from fxsurgery.rewrite.sketch import (
+from fxsurgery.rewrite.patterns.sketch import (
+    LONGEST_RUN,
     SOFT,
     Edge,
     Sketch,
@@ -23,6 +23,7 @@ from fxsurgery.rewrite.sketch import (
     soft_input,
     written_arguments,
 )
+from fxsurgery.rewrite.reader import GraphReader
 
 # Lowering wraps an operator in reshapes and casts that its sketch, of another rank, may lack.
 _LOWERING_SLACK = 3
@@ -48,6 +49,15 @@ class _State:
     choices: Mapping[str, Sequence[Node]] = field(default_factory=dict)
     literals: Mapping[str, Any] = field(default_factory=dict)
     matched: Mapping[Term, Node] = field(default_factory=dict)
+    picked: Mapping[str, Any] = field(default_factory=dict)  # By the alternative's key.
+
+
+class Candidate(NamedTuple):
+    """A value for each parameter, the outputs, and what each alternative turned out to be."""
+
+    values: dict[str, Any]
+    outputs: tuple[Node, ...]
+    picked: Mapping[str, Any]
 
 
 def show(reader: GraphReader, argument: Any) -> str:
@@ -73,7 +83,10 @@ class SketchMatcher:
 
     def roots(self) -> list[Node]:
         """Every node at which a match could end."""
-        edge = self.sketch.outputs[self.anchor]
+        ends = self.sketch.outputs[self.anchor].ends()
+        return [root for edge in ends for root in self._roots(edge)]
+
+    def _roots(self, edge: Edge) -> list[Node]:
         if isinstance(edge.target, str):
             calls = (node for name in SOFT for node in self.reader.calls_of(name))
             return [node for node in calls if self.reader.identity_input(node) is None]
@@ -83,16 +96,17 @@ class SketchMatcher:
             for root in self._soft_descendants(node, edge.depth + self.slack)
         ]
 
-    def bindings(self, root: Node) -> Iterator[tuple[dict[str, Any], tuple[Node, ...]]]:
-        """Values for the parameters, and the outputs; those that match the most come first."""
+    def bindings(self, root: Node) -> Iterator[Candidate]:
+        """Those that match the most come first."""
         others = [index for index in range(len(self.sketch.outputs)) if index != self.anchor]
         for state in self._edge(self.sketch.outputs[self.anchor], root, root, _State()):
             for whole, found in self._other_outputs(others, state, {self.anchor: root}):
                 outputs = tuple(found[index] for index in sorted(found))
-                fixed = {**dict.fromkeys(self.sketch.absent), **whole.literals}
+                fixed = {**self.sketch.fixed, **whole.literals}
                 combinations = itertools.product(*whole.choices.values())
                 for chosen in itertools.islice(combinations, _BINDINGS_TRIED):
-                    yield {**fixed, **dict(zip(whole.choices, chosen, strict=True))}, outputs
+                    values = {**fixed, **dict(zip(whole.choices, chosen, strict=True))}
+                    yield Candidate(values, outputs, whole.picked)
 
     def _other_outputs(
         self, remaining: Sequence[int], state: _State, found: Mapping[int, Node]
@@ -101,8 +115,9 @@ class SketchMatcher:
             yield state, found
             return
         edge = self.sketch.outputs[remaining[0]]
-        taken = {node for term, node in state.matched.items() if term is not edge.target}
-        taken = {*found.values(), *(taken if not edge.depth else ())}
+        own = [end.target for end in edge.ends()]
+        taken = {node for term, node in state.matched.items() if term not in own}
+        taken = {*found.values(), *(() if any(end.depth for end in edge.ends()) else taken)}
         candidates = [node for node in self._near(edge, state) if node not in taken]
         if not candidates:
             expected = f"a node for result {remaining[0] + 1} of the pattern"
@@ -116,6 +131,8 @@ class SketchMatcher:
     def _near(self, edge: Edge, state: _State) -> list[Node]:
         """The nodes that ``edge`` could end at, reached forwards from what is already bound."""
         target = edge.target
+        if isinstance(target, Term) and target.alternative:
+            return sorted({node for end in edge.ends() for node in self._near(end, state)})
         starts: Sequence[Node]
         if isinstance(target, str):
             starts = state.choices.get(target, ())
@@ -149,6 +166,9 @@ class SketchMatcher:
 
     def _edge(self, edge: Edge, value: Any, user: Node, state: _State) -> Iterator[_State]:
         target = edge.target
+        if isinstance(target, Term) and target.alternative:
+            yield from self._alternative(target, edge, value, user, state)
+            return
         if not isinstance(value, Node) or isinstance(nodes.value_of(value), shims.SYMBOLIC):
             if not isinstance(target, str):
                 self._missed(user, target.name, show(self.reader, value), state)
@@ -171,6 +191,33 @@ class SketchMatcher:
             self._missed(other, target.name, show(self.reader, other), state, 0.5 * alike)
         for node in fitting:
             yield from self._term(target, node, state)
+
+    def _alternative(
+        self, term: Term, edge: Edge, value: Any, user: Node, state: _State
+    ) -> Iterator[_State]:
+        ways: list[tuple[Any, Edge, Any]]
+        if term.skipped:
+            (inner,) = term.operands.values()
+            ways = [(run, inner, below) for run, below in self._runs(term.skipped, edge, value)]
+            ways.append(((), edge.options()[0], value))
+        else:
+            ways = [(index, option, value) for index, option in enumerate(edge.options())]
+        for pick, option, start in ways:
+            # Where a value is read twice, both readers see the same spelling.
+            earlier = state.picked.get(term.alternative, pick)
+            if len(earlier) == len(pick) if term.skipped else earlier == pick:
+                picked = {**state.picked, term.alternative: earlier}
+                yield from self._edge(option, start, user, replace(state, picked=picked))
+
+    def _runs(self, family: str, edge: Edge, value: Any) -> Iterator[tuple[tuple[Node, ...], Any]]:
+        """Casts, or reshapes, that follow each other and may end the edge; and what enters them."""
+        chain = self._chain(value) if nodes.is_tensor(value) else []
+        real = [node for node, _ in chain[:-1] if self.reader.identity_input(node) is None]
+        for start in range(edge.depth + self.slack + 1):
+            alike = (self.reader.call(n).name == family for n in real[start : start + LONGEST_RUN])
+            for count in range(len(list(itertools.takewhile(bool, alike))), 0, -1):
+                run = real[start : start + count]
+                yield tuple(reversed(run)), soft_input(self.reader, run[-1])
 
     def _bind(
         self, name: str, reach: int, chain: list[tuple[Node, int]], state: _State

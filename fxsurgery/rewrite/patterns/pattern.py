@@ -15,11 +15,13 @@ from fxsurgery.errors import RuleError, first_line
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.canonical import family
 from fxsurgery.ir.public import public
-from fxsurgery.rewrite.matcher import ExactMatcher, Miss, SketchMatcher
-from fxsurgery.rewrite.parameters import Kind, find_example, name_of, parameters_of
+from fxsurgery.rewrite.patterns.alternatives import run_with
+from fxsurgery.rewrite.patterns.examples import Kind, find_example, kind_of
+from fxsurgery.rewrite.patterns.matcher import Candidate, ExactMatcher, Miss, SketchMatcher
+from fxsurgery.rewrite.patterns.parameters import name_of, parameters_of
+from fxsurgery.rewrite.patterns.sketch import SOFT, NeverBound, Sketch, draw_sketch
 from fxsurgery.rewrite.reader import GraphReader
 from fxsurgery.rewrite.refusal import Refusal, Refused
-from fxsurgery.rewrite.sketch import SOFT, Sketch, draw_sketch
 from fxsurgery.rewrite.tracing import Fragment, Tracer
 
 _GRAPH_KINDS_TRIED = 48
@@ -52,12 +54,12 @@ class Pattern:
         self.function = function
         self.name = name_of(function)
         self.parameters = parameters_of(function)
-        optional = [p.name for p in self.parameters if p.optional and not p.literal]
-        self._absences = [
-            absent
-            for count in range(len(optional) + 1)
-            for absent in itertools.combinations(optional, count)
-        ]
+        if listed := [p.name for p in self.parameters if p.schema_type == "Tensor[]"]:
+            raise RuleError(
+                f"Pattern {self.name} takes a list of tensors as {listed[0]!r}. Give it a "
+                "parameter for each."
+            )
+        self._variants: list[dict[str, Any]] = []
         self._as_written: list[Sketch] = []
         self._by_rank: list[Sketch] | None = None
         self._lowered: dict[Any, list[Sketch]] = {}
@@ -65,18 +67,55 @@ class Pattern:
     def sketches(self, reader: GraphReader) -> list[Sketch]:
         """As written; and lowered too, if the graph lacks an operator that lowering dissolves."""
         if not self._as_written:
-            self._as_written = [self._sketch(reader, absent) for absent in self._absences]
+            self._sketch_as_written(reader)
         return [*self._as_written, *self._of_other_ranks(reader), *self._dissolved(reader)]
 
-    def _sketch(self, reader: GraphReader, absent: tuple[str, ...]) -> Sketch:
-        example = self._example(reader, absent, 2)
+    def variants(self) -> list[dict[str, Any]]:
+        """Each way to leave optional tensors out, and to choose where there are choices."""
+        optional = [p.name for p in self.parameters if p.optional and not p.literal]
+        absences = (
+            dict.fromkeys(absent)
+            for count in range(len(optional) + 1)
+            for absent in itertools.combinations(optional, count)
+        )
+        found = []
+        for absent in absences:
+            choices = {
+                p.name: p.choices if p.literal else tuple(map(kind_of, p.choices))
+                for p in self.parameters
+                if p.choices and p.name not in absent
+            }
+            for chosen in itertools.product(*choices.values()):
+                found.append(absent | dict(zip(choices, chosen, strict=True)))
+        return found
+
+    def _sketch_as_written(self, reader: GraphReader) -> None:
+        drawn, errors = list[tuple[dict[str, Any], Sketch]](), list[RuleError]()
+        for variant in self.variants():
+            try:
+                drawn.append((variant, self._sketch(reader, variant)))
+            except RuleError as error:
+                if isinstance(error, NeverBound) and error.parameter.literal == "bool":
+                    # No operator gets the flag, so the pattern branches on it.
+                    branching = replace(error.parameter, choices=(True, False))
+                    self.parameters[self.parameters.index(error.parameter)] = branching
+                    return self._sketch_as_written(reader)
+                if not any(p.choices for p in self.parameters):
+                    raise
+                errors.append(error)  # Not all choices need go together.
+        if not drawn:
+            raise errors[0]
+        self._variants = [variant for variant, _ in drawn]
+        self._as_written = [sketch for _, sketch in drawn]
+        return None
+
+    def _sketch(self, reader: GraphReader, variant: Mapping[str, Any]) -> Sketch:
+        example = self._example(reader, variant, 2)
         try:
             return draw_sketch(self.function, self.parameters, example)
         except RuleError:
             # Fake tensors let an axis that is out of range pass, and only tracing finds it.
-            deeper = find_example(
-                self.function, self.parameters, rank=4, given=dict.fromkeys(absent)
-            )
+            deeper = find_example(self.function, self.parameters, rank=4, given=variant)
             if isinstance(deeper, Exception):
                 raise
         return draw_sketch(self.function, self.parameters, deeper)
@@ -87,7 +126,12 @@ class Pattern:
         if all(reader.calls_of(name) for name in names if re.search("[123]d", name)):
             return []
         if self._by_rank is None:
-            examples = (find_example(self.function, self.parameters, rank=rank) for rank in (4, 5))
+            examples = (
+                find_example(self.function, self.parameters, rank=rank, given=variant)
+                for variant in self._variants
+                if None not in variant.values()
+                for rank in (4, 5)
+            )
             self._by_rank = [
                 draw_sketch(self.function, self.parameters, example)
                 for example in examples
@@ -113,8 +157,8 @@ class Pattern:
         return self._lowered[key]
 
     def _lower(self, reader: GraphReader) -> Iterator[Sketch]:
-        for absent, (rank, strided) in itertools.product(self._absences, _LOWERINGS):
-            example = self._example(reader, absent, rank)
+        for variant, (rank, strided) in itertools.product(self._variants, _LOWERINGS):
+            example = self._example(reader, variant, rank)
             try:
                 yield draw_sketch(
                     self.function,
@@ -129,8 +173,7 @@ class Pattern:
                 # and its refusal names the operator that the graph lacks.
                 continue
 
-    def _example(self, reader: GraphReader, absent: tuple[str, ...], rank: int) -> dict[str, Any]:
-        given = dict.fromkeys(absent)
+    def _example(self, reader: GraphReader, given: Mapping[str, Any], rank: int) -> dict[str, Any]:
         example = find_example(self.function, self.parameters, rank=rank, given=given)
         if isinstance(example, RuntimeError | ValueError | IndexError | AssertionError):
             # A pattern that relies on sizes of its own may run only on shapes like the graph's own.
@@ -170,8 +213,9 @@ class PatternSearch:
     @property
     def last_operator(self) -> str:
         matcher = self._matchers[0]
-        target = matcher.sketch.outputs[matcher.anchor].target
-        return "a cast or a reshape" if isinstance(target, str) else target.name
+        targets = (end.target for end in matcher.sketch.outputs[matcher.anchor].ends())
+        names = ("a cast or a reshape" if isinstance(each, str) else each.name for each in targets)
+        return " or ".join(dict.fromkeys(names))
 
     def at(self, root: Node, rule: str) -> Iterator[Binding | Refusal]:
         """Each way in which the pattern ends at ``root``; failing any, the nearest miss."""
@@ -179,8 +223,8 @@ class PatternSearch:
         matched = False
         for matcher in self._matchers:
             matcher.miss, size = None, len(matcher.sketch.terms)
-            for values, outputs in matcher.bindings(root):
-                outcome = self._confirm(matcher.sketch, values, outputs)
+            for candidate in matcher.bindings(root):
+                outcome, outputs = self._confirm(matcher.sketch, candidate), candidate.outputs
                 if isinstance(outcome, Binding):
                     matched = True
                     yield outcome
@@ -206,16 +250,16 @@ class PatternSearch:
                 closeness,
             )
 
-    def _confirm(
-        self, sketch: Sketch, bound: Mapping[str, Any], outputs: tuple[Node, ...]
-    ) -> Binding | Miss:
-        values = {p.name: bound[p.name] for p in self.pattern.parameters}
+    def _confirm(self, sketch: Sketch, candidate: Candidate) -> Binding | Miss:
+        bound, outputs, picked = candidate
+        # What only another alternative reads is None.
+        values = {p.name: bound.get(p.name) for p in self.pattern.parameters}
         lower = sketch.lowered or self._reader.dialect.lowered
         try:
             fragment = self._tracer.trace(
-                self.pattern.function,
-                (),
-                values,
+                run_with,
+                (self.pattern.function, values, picked),
+                {},
                 lower=lower,
                 role="pattern",
                 strided=sketch.strided,
@@ -227,7 +271,10 @@ class PatternSearch:
         if fragment not in self._readers:
             self._readers[fragment] = GraphReader(fragment.graph_module, self._reader.dialect)
         pattern, inputs = self._readers[fragment], nodes.operands((), values)
-        exact = ExactMatcher(pattern, self._reader, dict(zip(fragment.inputs, inputs, strict=True)))
+        # The inputs that follow these only show the dtypes and sizes of casts and reshapes.
+        exact = ExactMatcher(
+            pattern, self._reader, dict(zip(fragment.inputs, inputs, strict=False))
+        )
         if not all(exact.same(*pair) for pair in zip(fragment.results, outputs, strict=True)):
             assert exact.miss is not None
             return replace(

@@ -1,32 +1,22 @@
-"""What a pattern's parameters stand for, and example values on which the pattern runs."""
+"""Example values on which a pattern runs, so that it can be traced with no site at hand."""
 
 from __future__ import annotations
 
 import heapq
-import inspect
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fxsurgery.errors import RuleError
+from fxsurgery.errors import SurgeryError
 from fxsurgery.ir import shims
 from fxsurgery.ir.shims import pytree
+from fxsurgery.rewrite.patterns.alternatives import run_with
+from fxsurgery.rewrite.patterns.parameters import Parameter
 
-# Values to try for a captured literal: two that work show where it lands in the trace.
-LITERAL_TRIALS: Mapping[str, Sequence[Any]] = {
-    "float": (0.375, 0.625),
-    "int": (1, 2, 0, 4, 8),
-    "list": ([1, 1], [2, 2], [1], [2], [1, 1, 1], [2, 2, 2], [0, 1], [1, 0], [8], [4]),
-    "bool": (True, False),
-    "dtype": (torch.float64, torch.float32, torch.float16),
-    "str": ("none", "tanh", "floor", "trunc", "mean", "sum", "nearest", "bilinear", "constant"),
-}
 _SIZE = 8
 _WIDEST = 2**20
 _TRIALS = 1500
@@ -57,40 +47,9 @@ _KINDS = (
 )
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """A tensor, or with ``literal`` the type of constant that the parameter captures."""
-
-    name: str
-    literal: str | None
-    optional: bool
-
-
-def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
-    if inspect.isbuiltin(function):
-        raise RuleError(
-            f"{name_of(function)} has no named parameters. Write the pattern as a function that "
-            f"calls it, such as lambda x: {name_of(function)}(x)."
-        )
-    found = []
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise RuleError(
-                f"Pattern {name_of(function)} takes {parameter}. Give it plain, named parameters."
-            )
-        annotation, default = parameter.annotation, parameter.default
-        if annotation is parameter.empty:
-            annotation = type(default)
-        text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
-        words = re.findall(r"\w+", re.sub(r"(?i)\b(list|tuple|sequence)\b", "list", text))
-        literal = next((word for word in words if word in LITERAL_TRIALS), None)
-        optional = default is None or "None" in words or "Optional" in words
-        found.append(Parameter(name, None if "Tensor" in words else literal, optional))
-    return found
-
-
-def name_of(function: Any) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
+def kind_of(dtype: torch.dtype) -> Kind:
+    """A tensor that broadcasts against the usual examples."""
+    return Kind((_SIZE,), dtype)
 
 
 def materialise(value: Any) -> Any:
@@ -128,17 +87,20 @@ def find_example(
     *,
     rank: int = 2,
     given: Mapping[str, Any] | None = None,
+    near: Mapping[str, Any] | None = None,
     more_kinds: Iterable[Kind] = (),
 ) -> dict[str, Any] | Exception:
     """Arguments on which the pattern runs, or the error that stopped the furthest attempt.
 
-    Starts with equal square tensors, and changes those that reach the failing call.
+    Starts with equal square tensors, or with ``near``, and changes those that reach the failing
+    call. What is ``given`` stays.
     """
     given = given or {}
     kinds = [*_KINDS, *more_kinds]
-    choices = {p.name: LITERAL_TRIALS[p.literal] if p.literal else kinds for p in parameters}
+    choices = {p.name: p.trials if p.literal else kinds for p in parameters}
     square = Kind((_SIZE,) * rank, torch.float32)
-    start = {p.name: choices[p.name][0] if p.literal else square for p in parameters} | dict(given)
+    start = {p.name: choices[p.name][0] if p.literal else square for p in parameters}
+    start |= {**(near or {}), **given}
     order = itertools.count()
     pending: list[tuple[int, int, dict[str, Any]]] = [(0, next(order), start)]
     seen = {repr(start)}
@@ -151,6 +113,8 @@ def find_example(
         error = attempt.run(function, example)
         if error is None:
             return example
+        if isinstance(error, SurgeryError):  # The pattern itself declines these choices.
+            return error
         if furthest is None or attempt.calls > furthest[0]:
             furthest = (attempt.calls, error)
         suspects = [n for n in example if n in (attempt.suspects or example) and n not in given]
@@ -199,7 +163,7 @@ class _Attempt(TorchFunctionMode):
                     self._literals.add(name)
             try:
                 with self, AnySize():
-                    function(**values)
+                    run_with(function, values, None)
             except Exception as error:
                 return error
         return None

@@ -1,0 +1,1 @@
+"""Plain PyTorch functions as patterns, and their matcher."""
