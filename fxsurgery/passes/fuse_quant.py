@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery import ops
-from fxsurgery.ops.custom_op import CustomOp
+from fxsurgery.ir.custom_op import CustomOp
 from fxsurgery.ops.preconditions import known
-from fxsurgery.passes._gates import read_gate
-from fxsurgery.passes._norms import AddNorm, read_add_norm, read_norm
-from fxsurgery.passes._quantizers import QUANTIZERS, quantized_value, read_quantization
-from fxsurgery.passes._reading import call_if_fit
-from fxsurgery.passes._serving import OUR_OPS, serving_rule
+from fxsurgery.passes.recognize.gates import read_gate
+from fxsurgery.passes.recognize.norms import AddNorm, read_add_norm, read_norm
+from fxsurgery.passes.recognize.quantizers import QUANTIZERS, quantized_value, read_quantization
+from fxsurgery.passes.recognize.reading import call_if_fit
+from fxsurgery.passes.recognize.serving import OUR_OPS, serving_rules
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, require, rule
 
 
@@ -81,8 +81,11 @@ def _propose(
     tensors: Sequence[Any],
     options: Sequence[Any],
     sums: Sequence[Node],
-) -> Proposal:
+    by_max: bool,
+) -> Proposal | None:
     first, *others = (read_quantization(at, node, x) for node in _quantizers(at)[x])
+    if any(each.by_max for each in (first, *others)) != by_max:
+        return None
     require(
         all((other.scheme, other.scale) == (first.scheme, first.scale) for other in others),
         f"{x.name} is quantised in more than one way, so it would be computed twice",
@@ -98,24 +101,30 @@ def _propose(
     return at.replace(fused, *arguments, may_store, outputs=list(roles), exclusive=True)
 
 
-def _fusion(read: Callable[[Cursor, Node], Any], op: CustomOp, tensors: int) -> Rule:
+def _fusion(read: Callable[[Cursor, Node], Any], op: CustomOp, tensors: int, by_max: bool) -> Rule:
     """``read`` gives the operator's arguments, of which the first ``tensors`` precede the scale."""
 
-    @rule(root=QUANTIZERS, name=op.name.partition("::")[2])
+    @rule(root=QUANTIZERS, name=op.name.partition("::")[2] + "_by_max" * by_max)
     def fuse(at: Cursor) -> Proposal | None:
+        if by_max and not at.graph.calls_of("max"):
+            return None
         x = quantized_value(at, at.node)
         if x is None or (found := read(at, x)) is None:
             return None
         *args, sums = found if isinstance(found, AddNorm) else (*found, ())
-        return _propose(at, x, op, args[:tensors], args[tensors:], sums)
+        return _propose(at, x, op, args[:tensors], args[tensors:], sums, by_max)
 
     return fuse
 
 
-_FUSIONS = (
-    _fusion(read_gate, ops.gated_quantize, 2),
-    _fusion(read_add_norm, ops.add_rms_norm_quantize, 3),
-    _fusion(read_norm, ops.rms_norm_quantize, 2),
+_FUSIONS = tuple(
+    _fusion(read, op, tensors, by_max)
+    for by_max in (False, True)
+    for read, op, tensors in (
+        (read_gate, ops.gated_quantize, 2),
+        (read_add_norm, ops.add_rms_norm_quantize, 3),
+        (read_norm, ops.rms_norm_quantize, 2),
+    )
 )
 
 
@@ -126,4 +135,4 @@ def fuse_quant(serving_ops: Sequence[Any] = OUR_OPS) -> list[Rule]:
     ``serving_ops`` names a serving engine's ``silu_and_mul``, ``static_scaled_fp8_quant`` and
     ``silu_and_mul_quant``.
     """
-    return [*_FUSIONS, serving_rule(serving_ops)]
+    return [*_FUSIONS, *serving_rules(serving_ops)]

@@ -2,104 +2,205 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 import math
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.fx import Node
 
-from fxsurgery.passes import _masks
-from fxsurgery.passes._products import PRODUCTS, Operand, factors
-from fxsurgery.passes._reading import call_of, dtype_of, is_tensor, number, same_sizes
-from fxsurgery.rewrite import Binding, Cursor, Proposal, Rule, make_pass, refuse, require, rule
+from fxsurgery.ir import nodes
+from fxsurgery.ops.preconditions import known, same_shape
+from fxsurgery.passes.recognize import masks, sdpa_call
+from fxsurgery.passes.recognize.capped_attention import capped_attention
+from fxsurgery.passes.recognize.layouts import Layouts, shape_of
+from fxsurgery.passes.recognize.matmuls import MATMULS, Operand, factors
+from fxsurgery.passes.recognize.reading import call_of, can_use_triton, dtype_of, scaling
+from fxsurgery.passes.recognize.scores import (
+    Mask,
+    Scores,
+    obstacle,
+    read_scores,
+    read_weights,
+    steps,
+)
+from fxsurgery.rewrite import Cursor, Proposal, Refusal, Rule, make_pass, require, rule
+from fxsurgery.rewrite.reader import is_idle
+from fxsurgery.rewrite.refusal import Refused
 
 # A fill this low stands for minus infinity, except in a row that has nothing else.
 _LOWEST_SCORE = -1e9
+# A score that is added to a fill this low leaves no trace, so the fill can be a bias.
+_ABSORBING = -1e30
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
-class Hidden(NamedTuple):
-    """Scores become ``fill`` where ``mask`` equals ``when``."""
-
-    mask: Node
-    when: bool
-    fill: float
-
-
-@dataclass
-class Scores:
-    """What lies between the product of queries and keys, and the softmax."""
-
-    chain: list[Node] = field(default_factory=list)
-    scale: float = 1.0
-    biases: list[tuple[Node, float]] = field(default_factory=list)
-    hidden: list[Hidden] = field(default_factory=list)
+@rule(root="softmax")
+def attention_to_sdpa(at: Cursor) -> Proposal | None:
+    """The plain spellings. Stored recipes replay it, so it must match no more than it does."""
+    try:
+        return _propose(at, variants=False) if _logits(at) in steps(at, variants=False) else None
+    except Refused:
+        return None  # The next rule fuses the site, or has the reason.
 
 
-def _scaling(at: Cursor, node: Node) -> tuple[Node, float] | None:
-    call = at.graph.call(node)
-    if call.name not in ("mul", "div") or call.args.get("rounding_mode"):
+@rule(root=("softmax", "_safe_softmax"))
+def attention_variant_to_sdpa(at: Cursor) -> Proposal | Refusal | None:
+    """Also lowered graphs, folded heads, scales that are tensors, and more kinds of mask."""
+    if _logits(at) in steps(at, variants=True):
+        return _propose_variant(at)
+    if (node := obstacle(at)) is None:
         return None
-    for tensor, other in (("self", "other"), ("other", "self"))[: 1 + call.commutes]:
-        factor = number(at, call.args[other])
-        if factor and math.isfinite(factor) and is_tensor(call.args[tensor]):
-            return call.args[tensor], factor if call.name == "mul" else 1 / factor
-    return None
+    reason = f"the scores come from {node.name} ({nodes.op_name(node)}), which SDPA cannot express"
+    # The softmax of a router or a classifier lies between two matmuls as well.
+    is_near = at.value(at.node).dim() > 2 and nodes.op_name(node) not in ("linear", "addmm")
+    return Refusal("", reason, (node, at.node), closeness=1.0 if is_near else 0.4)
 
 
-def _read_scores(at: Cursor, node: Node, scale: float = 1.0) -> Scores | None:
-    """Walk back to a matrix product. ``scale`` multiplies all that lies behind ``node``."""
-    node = at.graph.source(node)
-    name, args = at.graph.call(node).name, at.graph.call(node).args
-    found: Scores | None = None
-    if name in PRODUCTS:
-        found = Scores(scale=scale)
-    elif name == "cast":
-        found = _read_scores(at, args["self"], scale)
-    elif scaling := _scaling(at, node):
-        found = _read_scores(at, scaling[0], scale * scaling[1])
-    elif name == "add" and args["alpha"] == 1:
-        for scores, bias in ((args["self"], args["other"]), (args["other"], args["self"])):
-            tensors = is_tensor(scores) and is_tensor(bias)
-            if tensors and found is None and (found := _read_scores(at, scores, scale)):
-                found.biases.append((bias, scale))
-    elif name in ("masked_fill", "where") and "self" in args:
-        kept_first = name == "where" and number(at, args["self"]) is None
-        scores, fill = (args["self"], args.get("value", args.get("other")))
-        scores, fill = (fill, scores) if name == "where" and not kept_first else (scores, fill)
-        if (filled := number(at, fill)) is not None and is_tensor(scores):
-            found = _read_scores(at, scores, scale)
-            if found is not None:
-                mask = args["condition" if name == "where" else "mask"]
-                found.hidden.append(_plain(at, Hidden(mask, not kept_first, filled * scale)))
-    if found is not None:
-        found.chain.append(node)
-    return found
+@rule(root=("softmax", "_safe_softmax"))
+def attention_with_unused_weights_to_sdpa(at: Cursor) -> Proposal | None:
+    """``nn.MultiheadAttention`` averages its weights, also for a caller who drops them."""
+    dead, found = _dead_code(at), [at.node]
+    if not dead or _logits(at) not in steps(at, variants=True):
+        return None
+    for node in found:  # The weights as they pass to the matmul, and the dead code after them.
+        passes_on = node in dead or at.graph.call(node).name not in MATMULS
+        found += [user for user in node.users if passes_on and user not in found]
+    unused = [n for n in found if n in dead and not is_idle(n) and all(map(is_idle, n.users))]
+    return dataclasses.replace(_propose_variant(at, dead), unused=tuple(unused)) if unused else None
 
 
-def _plain(at: Cursor, hidden: Hidden) -> Hidden:
-    args = call_of(at, hidden.mask, "logical_not", "bitwise_not")
-    if args and dtype_of(args["self"]) == torch.bool:
-        return _plain(at, Hidden(args["self"], not hidden.when, hidden.fill))
-    return hidden
+def _dead_code(at: Cursor) -> set[Node]:
+    if _dead_code not in at.memo:
+        dead = at.memo[_dead_code] = set()
+        for node in reversed(at.graph.graph.nodes):
+            needed = nodes.has_effect(node) or nodes.is_random(node)
+            if is_idle(node) or (not needed and dead.issuperset(node.users)):
+                dead.add(node)
+    return at.memo[_dead_code]
 
 
-def _zeroed_where_nothing_is_seen(scores: Tensor, weights: Tensor) -> Tensor:
-    """How ``decompose_sdpa`` spells it."""
-    sees_a_key = (scores != -torch.inf).any(-1, keepdim=True)
-    return weights.masked_fill(sees_a_key.logical_not(), 0.0)
+def _propose_variant(at: Cursor, dead: Container[Node] = ()) -> Proposal:
+    proposal, dialect = _propose(at, variants=True, dead=dead), at.graph.dialect
+    require(
+        dialect.name != "edge" or _SDPA in dialect.preserved,
+        "the edge dialect would spell SDPA out again. Name it in the config's preserve_ops",
+    )
+    return proposal
 
 
-def _only_user(at: Cursor, node: Node, besides: int = 0) -> Node:
-    users = at.graph.users(node)
-    if len(users) != 1 + besides:
-        names = ", ".join("the graph's output" if u.op == "output" else u.name for u in users)
-        refuse(
-            f"{node.name} is read by {names or 'nothing'}, and fused attention would not keep it"
+def _logits(at: Cursor) -> Node:
+    return at.graph.source(at.graph.call(at.node).args["self"])
+
+
+def _propose(at: Cursor, variants: bool, dead: Container[Node] = ()) -> Proposal:
+    axis = at.graph.call(at.node).args["dim"]
+    over_keys = axis == at.value(at.node).dim() - 1
+    require(over_keys, f"the softmax runs over axis {axis}, not over the keys")
+    weights = read_weights(at, _logits(at), variants, dead)
+    scores = read_scores(at, _logits(at), weights, variants)
+    queries, keys, _ = factors(at, scores.chain[0])
+    _, values, order = factors(at, weights.matmul, first=weights.chain[-1])
+    first, last = (at.value(node).shape for node in (scores.chain[0], weights.chain[-1]))
+    require(
+        same_shape(first[-2:], last[-2:]) and known(first[-1] == at.value(at.node).shape[-1]),
+        "a reshape between the two matmuls moves scores to other rows",
+    )
+    shape = _widest_shape(at, [*scores.chain, *weights.chain], scores.masks)
+    batch = shape[:-2]
+    output, folded = _unfolded(at, weights.matmul, order, last[:-2], batch)
+    users = at.graph.users(output)
+    if len(users) == 1 and at.graph.call(users[0]).name == "cast":
+        narrow = dtype_of(users[0])
+        earliest = _unfolded_operand(at, values, last[:-2], batch)[0]
+        if dtype_of(_simplest(at, earliest, narrow)[0].node) == narrow:
+            output = users[0]
+    dtype = dtype_of(output)
+    for node in (*scores.chain, *weights.chain):
+        held = dtype_of(node)
+        require(held in (dtype, torch.float32, torch.float64), f"{node.name} rounds to {held}")
+
+    operands, scale = [], scores.scale
+    for given, own in ((queries, first), (keys.transposed, first), (values, last)):
+        operand, own_batch = _unfolded_operand(at, given, own[:-2], batch)
+        if given is values:
+            operand = Operand(_unwidened(at, operand.node, dtype), operand.order)
+        else:
+            operand, factor = _simplest(at, operand, dtype)
+            operand, own_batch = _unfolded_operand(at, operand, own_batch, batch)
+            scale *= factor
+        operands.append((operand, own_batch))
+    scores.masks = [
+        each._replace(tensor=_unwidened(at, each.tensor, dtype)) if each.is_bias else each
+        for each in scores.masks
+    ]
+    tensors = [operand.node for operand, _ in operands]
+    dtypes = set(map(dtype_of, [*tensors, *(m.tensor for m in scores.masks if m.is_bias)]))
+    require(variants or dtypes == {dtype}, f"not every operand is {dtype}, as the result is")
+    working = _working_dtype(scores, tensors, dtype)
+    remaining, is_causal, blind = _settled_masks(at, scores, working, weights.zeroed, variants)
+    if is_causal:
+        masks.require_positive(scale)
+
+    tensors += [each.tensor for each in remaining] + [each.tensor for each in scores.multipliers]
+    layouts = Layouts(shape, tensors)
+    for node in layouts.tensors if variants else ():
+        require(
+            not at.graph.depends_on(node, scores.chain[:1]),
+            f"{node.name} is made from the scores, which fused attention would not keep",
         )
-    return users[-1]
+    return at.replace(
+        sdpa_call.attention,
+        layouts.tensors,
+        [layouts.of_operand(*each) for each in operands],
+        sdpa_call.factors_of(layouts, scores.multipliers),
+        [sdpa_call.term_of(layouts, each, working) for each in remaining],
+        sdpa_call.Result(blind, layouts.spelled(folded) if folded else None, tuple(order), dtype),
+        working,
+        scale=scale,
+        dropout_p=weights.dropout,
+        is_causal=is_causal,
+        outputs=[output],
+    )
+
+
+def _widest_shape(at: Cursor, chain: list[Node], applied: list[Mask]) -> Sequence[Any]:
+    """Of the scores' shapes, the one that a mask fits; and with four axes, as the kernels take."""
+    masked, matrix = {each.place for each in applied}, at.value(chain[0]).shape[-2:]
+    fitting = (node for node in chain if same_shape(at.value(node).shape[-2:], matrix))
+    return at.value(max(fitting, key=lambda n: (n in masked, at.value(n).dim() == 4))).shape
+
+
+def _unfolded(
+    at: Cursor, matmul: Node, order: list[int], own: Sequence[Any], batch: Sequence[Any]
+) -> tuple[Node, list[Any] | None]:
+    """The node that the result replaces, and the shape to give the result if it needs another."""
+    if same_shape(own, batch):
+        return matmul, None
+    shape = [at.value(matmul).shape[order.index(axis)] for axis in range(len(order))]
+    require(same_shape(shape[:-2], own), "the values have more heads than the scores")
+    users = at.graph.users(matmul)
+    reshaped = len(users) == 1 and at.graph.call(users[0]).name == "reshape"
+    unfolds = reshaped and same_shape(at.value(users[0]).shape, [*batch, *shape[-2:]])
+    return (users[0], None) if unfolds and order == sorted(order) else (matmul, shape)
+
+
+def _unfolded_operand(
+    at: Cursor, operand: Operand, own: Sequence[Any], batch: Sequence[Any]
+) -> tuple[Operand, Sequence[Any]]:
+    """The operand from before its heads were folded, and the batch that it then stands for."""
+    if same_shape(own, batch):
+        return operand, own
+    args, rank = call_of(at, operand.node, "reshape"), len(operand.order)
+    whole = same_shape(shape_of(operand)[:-2], own) and operand.order[:-2] == [*range(rank - 2)]
+    unfolded = [*batch, *at.value(operand.node).shape[-2:]]
+    if not (args and whole and same_shape(at.value(args["self"]).shape, unfolded)):
+        return operand, own
+    matrix = [axis - rank + len(unfolded) for axis in operand.order[-2:]]
+    return Operand(at.graph.source(args["self"]), [*range(len(batch)), *matrix]), batch
 
 
 def _unwidened(at: Cursor, node: Node, dtype: torch.dtype) -> Node:
@@ -118,8 +219,8 @@ def _simplest(at: Cursor, operand: Operand, dtype: torch.dtype) -> tuple[Operand
         call = at.graph.call(node)
         if call.name == "permute" and order != sorted(order):
             node, order = call.args["self"], [call.args["dims"][axis] for axis in order]
-        elif (scaling := _scaling(at, node)) and dtype_of(scaling[0]) == dtype_of(node):
-            node, scale = scaling[0], scale * scaling[1]
+        elif (scaled := scaling(at, node)) and dtype_of(scaled[0]) == dtype_of(node):
+            node, scale = scaled[0], scale * scaled[1]
         elif (narrow := _unwidened(at, node, dtype)) is not node:
             node = narrow
         else:
@@ -127,152 +228,80 @@ def _simplest(at: Cursor, operand: Operand, dtype: torch.dtype) -> tuple[Operand
         node = at.graph.source(node)
 
 
-@rule(root="softmax")
-def attention_to_sdpa(at: Cursor) -> Proposal | None:
-    graph, softmax = at.graph, at.graph.call(at.node)
-    scores = _read_scores(at, softmax.args["self"])
-    if scores is None:
-        return None
-    require(
-        softmax.args["dim"] == at.value(at.node).dim() - 1,
-        f"the softmax runs over axis {softmax.args['dim']}, not over the keys",
-    )
-
-    between, dropout, zeroed = [at.node], 0.0, False
-    while graph.call(product := _only_user(at, between[-1])).name not in PRODUCTS:
-        call, guard = graph.call(product), at.match(_zeroed_where_nothing_is_seen, product)
-        if isinstance(guard, Binding) and graph.source(guard["scores"]) is scores.chain[-1]:
-            zeroed = True
-        elif call.name == "dropout" and not dropout:
-            dropout = call.args["p"]
-        else:
-            require(call.name == "cast", f"{product.name} changes the weights after the softmax")
-        between.append(product)
-    for node in scores.chain:
-        _only_user(at, node, besides=zeroed and node is scores.chain[-1])
-        require(same_sizes(node, at.node), f"{node.name} is broadcast by a larger mask")
-
-    queries, keys, _ = factors(at, scores.chain[0])
-    _, values, order = factors(at, product, first=between[-1])
-    output, users = product, graph.users(product)
-    if len(users) == 1 and graph.call(users[0]).name == "cast":
-        narrow = dtype_of(users[0])
-        if dtype_of(_simplest(at, values, narrow)[0].node) == narrow:
-            output = users[0]
-    dtype = dtype_of(output)
-    for node in (*scores.chain, *between):
-        held = dtype_of(node)
-        require(held in (dtype, torch.float32, torch.float64), f"{node.name} rounds to {held}")
-
-    (query, of_query), (key, of_key) = (_simplest(at, o, dtype) for o in (queries, keys.transposed))
-    value = Operand(_unwidened(at, values.node, dtype), values.order)
-    biases = [(_unwidened(at, bias, dtype), factor) for bias, factor in scores.biases]
-    for node in (query.node, key.node, value.node, *(bias for bias, _ in biases)):
-        require(dtype_of(node) == dtype, f"{node.name} is not {dtype}, as the result is")
-    masks = _settled_masks(at, biases, scores.hidden, zeroed)
-    scale = scores.scale * of_query * of_key
-    if masks["is_causal"]:
-        _masks.require_positive(scale)
-    return at.replace(
-        _attention,
-        [(each.node, each.order) for each in (query, key, value)],
-        order,
-        scale=scale,
-        dropout_p=dropout,
-        outputs=[output],
-        **masks,
-    )
+def _working_dtype(scores: Scores, operands: list[Node], dtype: torch.dtype) -> torch.dtype:
+    """SDPA takes one dtype. That is a wider one where the result's would round more than eager."""
+    working = functools.reduce(torch.promote_types, map(dtype_of, operands), dtype)
+    rounded = dtype_of(scores.chain[0]) == dtype
+    if scores.multipliers and not rounded:
+        working = torch.promote_types(working, dtype_of(scores.chain[0]))
+    narrowed = max((node for node in scores.chain if dtype_of(node) == dtype), default=None)
+    for bias in (each for each in scores.masks if each.is_bias):
+        held, unscaled = dtype_of(bias.tensor), bias.factor == 1 and not bias.multipliers
+        if not (rounded and unscaled and narrowed and bias.place <= narrowed):
+            wider = held if held.is_floating_point else dtype_of(bias.place)
+            working = torch.promote_types(working, wider)
+    return working
 
 
 def _settled_masks(
-    at: Cursor, biases: list[tuple[Node, float]], hidden: list[Hidden], zeroed: bool
-) -> dict[str, Any]:
-    """The masks that remain once the causal ones are a flag, and what a blind query gets."""
+    at: Cursor, scores: Scores, dtype: torch.dtype, zeroed: bool, variants: bool
+) -> tuple[list[Mask], bool, str]:
+    """The masks that remain, whether the rest are causal, and what a blind query gets."""
+    hidden = [each for each in scores.masks if not each.is_bias]
+    biases = [each for each in scores.masks if each.is_bias]
+    for each in hidden:
+        # No finite score in float16 lies below its minimum, or within 32 of it.
+        in_half = variants and dtype_of(each.place) == torch.float16 and each.factor >= 1
+        lowest = torch.finfo(torch.float16).min * each.factor if in_half else _LOWEST_SCORE
+        reason = f"masked scores become {each.fill:g}, which leaves them a weight"
+        require(each.fill <= max(lowest, _LOWEST_SCORE), reason)
+    meanings = (_meaning(at, each, scores.chain[0]) for each in (*hidden, *biases))
+    proofs = list(itertools.takewhile(bool, meanings))
+    if len(proofs) == len(scores.masks):
+        return [], "causal" in proofs, "zeros"
     fills = {each.fill for each in hidden}
-    for fill in fills:
-        require(fill <= _LOWEST_SCORE, f"masked scores become {fill:g}, which leaves them a weight")
-    proofs = [_meaning(at, each.mask, each.when) for each in hidden]
-    proofs += [_meaning(at, bias, False) if factor == 1 else None for bias, factor in biases]
-    if all(proofs):
-        return {"biases": [], "hidden": [], "is_causal": "causal" in proofs, "blind": "zeros"}
     finite = fills - {-math.inf}
-    require(
-        not finite or (len(fills) == 1 and not biases),
-        "a finite fill is mixed with other masks, so a fully masked row would come out otherwise",
+    if finite and (len(fills) > 1 or biases):
+        lowest = torch.finfo(dtype).min * (1 + torch.finfo(torch.float32).eps)
+        require(
+            variants and all(lowest <= fill <= _ABSORBING for fill in finite),
+            "a finite fill is mixed with other masks, so a fully masked row would come out "
+            "otherwise",
+        )
+        return scores.masks, False, "zeros" if zeroed else "nan"
+    may_blind = hidden or not all(
+        masks.is_finite(at, each.tensor) and dtype_of(each.tensor) == dtype and not each.multipliers
+        for each in biases
     )
-    may_blind = hidden or not all(_is_finite(at, bias) for bias, _ in biases)
     blind = "mean" if finite else "nan" if may_blind and not zeroed else "zeros"
-    masks = [(each.mask, each.when) for each in hidden]
-    return {"biases": biases, "hidden": masks, "is_causal": False, "blind": blind}
+    return [*biases, *(each._replace(fill=-math.inf) for each in hidden)], False, blind
 
 
-def _meaning(at: Cursor, mask: Node, hides: bool) -> str | None:
+def _meaning(at: Cursor, mask: Mask, matmul: Node) -> str | None:
+    matrix = at.value(matmul).shape[-2:]
+    scaled = mask.is_bias and (mask.factor != 1 or mask.multipliers)
+    if scaled or not same_shape(at.value(mask.place).shape[-2:], matrix):
+        return None
+    if mask.is_bias and not dtype_of(mask.tensor).is_floating_point:
+        return None
     try:
-        return _masks.meaning(at, mask, *at.value(at.node).shape[-2:], hides=hides)
-    except _masks.Unproven:
+        return masks.meaning(at, mask.tensor, *matrix, hides=bool(mask.when))
+    except masks.Unproven:
         return None  # The mask then stays as it is.
 
 
-def _is_finite(at: Cursor, bias: Node) -> bool:
-    """Hugging Face's eager masks are where(visible, 0, finfo.min)."""
-    call = at.graph.call(at.graph.source(bias))
-    if call.name in ("slice", "expand", "reshape"):
-        return _is_finite(at, call.args["self"])
-    numbers = [number(at, call.args.get(name)) for name in ("self", "other")]
-    return call.name == "where" and all(n is not None and math.isfinite(n) for n in numbers)
-
-
-def _attention(
-    operands: list[tuple[Tensor, list[int]]],
-    order: list[int],
-    *,
-    biases: list[tuple[Tensor, float]],
-    hidden: list[tuple[Tensor, bool]],
-    blind: str,
-    **options: Any,
-) -> Tensor:
-    query, key, value = (_permuted(*operand) for operand in operands)
-    mask = None
-    for bias, factor in biases:
-        bias = bias if factor == 1 else bias * factor
-        mask = bias if mask is None else mask + bias
-    for flags, when in hidden:
-        if mask is None or mask.dtype == torch.bool:
-            visible = flags.logical_not() if when else flags
-            mask = visible if mask is None else mask & visible
-        else:
-            mask = (
-                torch.where(flags, -torch.inf, mask)
-                if when
-                else torch.where(flags, mask, -torch.inf)
-            )
-    while mask is not None and mask.dim() < 2:
-        mask = mask.unsqueeze(0)
-
-    if query.dim() == key.dim() == value.dim() == 3:  # The fused kernels take four axes only.
-        result = F.scaled_dot_product_attention(
-            query[None], key[None], value[None], _lifted(mask), **options
-        )[0]
-    else:
-        result = F.scaled_dot_product_attention(query, key, value, mask, **options)
-    if mask is not None and blind != "zeros":
-        # For a query that sees no key SDPA gives zeros; the hand-written code did not.
-        sees = (mask if mask.dtype == torch.bool else mask != -torch.inf).any(-1, keepdim=True)
-        result = torch.where(
-            sees, result, value.mean(-2, keepdim=True) if blind == "mean" else torch.nan
-        )
-    return _permuted(result, order)
-
-
-def _lifted(mask: Tensor | None) -> Tensor | None:
-    return mask[None] if mask is not None and mask.dim() == 3 else mask
-
-
-def _permuted(x: Tensor, order: list[int]) -> Tensor:
-    return x if list(order) == sorted(order) else x.permute(order)
+@rule(root="softmax")
+def attention_with_cap_or_sinks(at: Cursor) -> Proposal | None:
+    """These become our own operator, since SDPA has neither."""
+    return capped_attention(at) if at.graph.dialect.name != "edge" and can_use_triton(at) else None
 
 
 @make_pass
 def fuse_sdpa() -> list[Rule]:
     """Turn hand-written attention (matmul, bmm or einsum) into scaled_dot_product_attention."""
-    return [attention_to_sdpa]
+    return [
+        attention_to_sdpa,
+        attention_with_cap_or_sinks,
+        attention_variant_to_sdpa,
+        attention_with_unused_weights_to_sdpa,
+    ]

@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery import ops
-from fxsurgery.passes._linears import LINEARS, as_given, linear_unfit, read_linear
-from fxsurgery.passes._reading import call_if_fit
+from fxsurgery.ops.packing import Packed
+from fxsurgery.passes.recognize.linears import LINEARS, as_given, check_linear, form_of, read_linear
+from fxsurgery.passes.recognize.packed import stays_quantised
+from fxsurgery.passes.recognize.reading import call_if_fit, family_of
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, require, rule
 
 
-def _merged_bias(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | None:
+def merged_bias(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tensor | None:
     given = next((bias for bias in biases if bias is not None), None)
     if given is None:
         return None
@@ -26,19 +28,28 @@ def _merged_bias(biases: Sequence[Tensor | None], widths: Sequence[int]) -> Tens
     return precomputed(torch.cat(parts), "merged_bias")
 
 
-def _parts(merged: Tensor, widths: Sequence[int], copied: Sequence[bool]) -> list[Tensor]:
+def parts_of(merged: Tensor, widths: Sequence[int], copied: Sequence[bool]) -> list[Tensor]:
     return [
         part.clone(memory_format=torch.contiguous_format) if copy else part
         for part, copy in zip(merged.split(list(widths), -1), copied, strict=True)
     ]
 
 
+def channels_of(weight: Tensor | Packed) -> int:
+    return int((weight.codes if isinstance(weight, Packed) else weight).shape[0])
+
+
 def one_linear(x: Tensor, linears: Sequence[Any], copied: Sequence[bool]) -> list[Tensor]:
     weights = [weight.t() if transposed else weight for weight, _, transposed, _ in linears]
-    widths = [weight.shape[0] for weight in weights]
-    bias = _merged_bias([bias for _, bias, _, _ in linears], widths)
-    merged = F.linear(x, precomputed(torch.cat(weights), "merged_weight"), bias)
-    parts = zip(_parts(merged, widths, copied), linears, strict=True)
+    widths = list(map(channels_of, weights))
+    bias = merged_bias([bias for _, bias, _, _ in linears], widths)
+    if isinstance(weights[0], Packed):
+        codes, scales = map(torch.cat, zip(*weights, strict=True))
+        stored = precomputed(codes, "merged_weight_codes"), precomputed(scales, "merged_scales")
+        merged = call_if_fit(ops.packed_linear, x, *stored, bias)
+    else:
+        merged = F.linear(x, precomputed(torch.cat(weights), "merged_weight"), bias)
+    parts = zip(parts_of(merged, widths, copied), linears, strict=True)
     return [as_given(part, flattened) for part, (*_, flattened) in parts]
 
 
@@ -55,22 +66,24 @@ def one_scaled_linear(
         scale,
         precomputed(torch.cat(weights), "merged_weight_codes"),
         precomputed(torch.cat(per_channel), "merged_weight_scale"),
-        _merged_bias(biases, widths),
+        merged_bias(biases, widths),
         out_dtype,
         fast_accum,
     )
-    return _parts(merged, widths, copied)
+    return parts_of(merged, widths, copied)
 
 
 def _reading(at: Cursor, node: Node) -> tuple[Any, tuple[Any, ...], str | None] | None:
     """What a product shares with its siblings, what is its own, and why it cannot merge."""
     call = at.graph.call(node)
-    if call.name == "fxsurgery.scaled_linear":
+    if call.name == family_of(ops.scaled_linear):
         shared: Any = tuple(map(call.args.get, ("codes", "scale", "out_dtype", "fast_accum")))
         own = tuple(map(call.args.get, ("weight_codes", "weight_scale", "bias")))
         reason = None
-    elif linear := read_linear(at, node):
-        shared, own, reason = linear.x, linear[1:], linear_unfit(at, node, linear)
+    elif linear := read_linear(at, node, packed=True):
+        shared, own, reason = linear.x, linear[1:], check_linear(at, node, linear)
+        if not isinstance(linear.weight, Packed):
+            reason = reason or stays_quantised(at, linear.weight)
     else:
         return None
     varying = [n.name for n in own if isinstance(n, Node) and not at.graph.is_constant(n)]
@@ -83,12 +96,13 @@ def _siblings(at: Cursor) -> dict[Node, dict[Node, Any]]:
         groups: dict[Hashable, dict[Node, Any]] = defaultdict(dict)
         for node in at.graph.graph.nodes:
             if reading := _reading(at, node):
-                groups[reading[0], at.graph.module(node).rpartition(".")[0]][node] = reading
+                parent = at.graph.module(node).rpartition(".")[0]
+                groups[reading[0], form_of(reading[1][0]), parent][node] = reading
         at.memo[_siblings] = {node: group for group in groups.values() for node in group}
     return at.memo[_siblings]
 
 
-@rule(root=[*LINEARS, ops.scaled_linear])
+@rule(root=[*LINEARS, ops.scaled_linear, ops.packed_linear])
 def merge_siblings(at: Cursor) -> Proposal | None:
     """Query, key and value; gate and up."""
     group = _siblings(at).get(at.node, {})

@@ -13,8 +13,11 @@ from torch.fx import Node
 
 from fxsurgery import ops
 from fxsurgery.errors import RuleError
-from fxsurgery.passes._linears import LINEARS, as_given, linear_unfit, read_linear
-from fxsurgery.passes._reading import call_if_fit
+from fxsurgery.passes.quantize_weights import quantising_rule
+from fxsurgery.passes.recognize.linears import LINEARS, as_given, check_linear, read_linear
+from fxsurgery.passes.recognize.reading import call_if_fit
+from fxsurgery.passes.weights.choices import Choices, globs_in, weight_name
+from fxsurgery.passes.weights.fitting import WeightFitter
 from fxsurgery.rewrite import (
     Cursor,
     GraphReader,
@@ -43,7 +46,7 @@ def fp8_linear(
     if amax is None:
         codes, scale = call_if_fit(ops.quantize, x, None, str(_PER_ROW))
     else:
-        unit = max(amax, _FLOOR) / _STATIC.highest
+        unit = amax / _STATIC.highest
         scale = precomputed(torch.full((), unit, dtype=torch.float32, device=x.device), "x_scale")
         codes, _ = call_if_fit(ops.quantize, x, scale, str(_STATIC))
     channels = weight.t() if transposed else weight
@@ -67,11 +70,10 @@ def quantize_fp8(
     """Turn linears into FP8 products: per-channel weights, per-token activations. Lossy.
 
     ``skip`` names modules to leave alone, as globs. With ``amax``, from ``passes.calibrate``,
-    each linear's input gets a static scale.
+    each linear's input gets a static scale, unless it was all zeros. Stacks of experts get FP8
+    weights, and keep their activations.
     """
-    globs: list[Any] = list(skip) if isinstance(skip, list | tuple) else [skip]
-    if not all(isinstance(glob, str) and glob for glob in globs):
-        raise RuleError(f"skip={skip!r:.80} must list module paths or globs, such as '*.o_proj'.")
+    globs = globs_in(skip)
     if amax is not None and not (
         isinstance(amax, Mapping)
         and all(isinstance(top, int | float) and 0 <= top < math.inf for top in amax.values())
@@ -89,25 +91,20 @@ def quantize_fp8(
         linear = read_linear(at, at.node)
         if linear is None or any(at.graph.is_within(at.node, glob) for glob in globs):
             return None
-        if reason := linear_unfit(at, at.node, linear):
+        if reason := check_linear(at, at.node, linear):
             refuse(reason)
         require(at.graph.dialect.name != "edge", "ExecuTorch's edge dialect has no FP8")
         largest = None
         if amax is not None:
-            name = _weight_name(at.program, linear.weight)
+            name = weight_name(at.program, linear.weight)
             require(name in amax, f"amax has no entry for {name}: calibrate the current program")
-            largest = float(amax[name])
+            # Zeros say nothing of the inputs to come, as with an expert that no token reached.
+            largest = float(amax[name]) if amax[name] >= _FLOOR else None
         return at.replace(fp8_linear, *linear, largest, share=True)
 
-    return [linear_to_fp8]
-
-
-def _weight_name(program: Any, weight: Node) -> str:
-    """The state-dict key of a weight, or of what it is a view or a cast of."""
-    while weight.all_input_nodes:
-        weight = weight.all_input_nodes[0]
-    spec = program.input_specs.get(weight.name) if program else None
-    return str(spec.target) if spec and spec.target else weight.name
+    choices = Choices("fp8", None, globs, routers=False)
+    stacks = quantising_rule("experts_to_fp8", "fp8", choices, WeightFitter(choices), True)
+    return [linear_to_fp8, stacks]
 
 
 class _Magnitudes(fx.Interpreter):
@@ -125,7 +122,7 @@ class _Magnitudes(fx.Interpreter):
             operands: Any = n.args[1:] if n.target is torch.ops.aten.addmm.default else n.args
             values, weight = self.env[operands[0]], operands[1]
             if self._reader.is_constant(weight) and values.numel():
-                name, top = _weight_name(self._program, weight), float(values.abs().amax())
+                name, top = weight_name(self._program, weight), float(values.abs().amax())
                 if not math.isfinite(top):
                     raise RuleError(f"The input of {n.name} holds {top}. Calibrate on other data.")
                 self.largest[name] = max(self.largest[name], top)

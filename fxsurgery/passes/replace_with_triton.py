@@ -9,9 +9,9 @@ import torch
 from fxsurgery import ops
 from fxsurgery.errors import RuleError
 from fxsurgery.ops import registry
-from fxsurgery.passes._gates import read_gate
-from fxsurgery.passes._norms import read_norm, require_last_axis
-from fxsurgery.passes._reading import call_if_fit, results
+from fxsurgery.passes.recognize.gates import read_gate
+from fxsurgery.passes.recognize.norms import read_norm, require_last_axis
+from fxsurgery.passes.recognize.reading import call_if_fit, results
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, require, rule
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ def replace_with_triton(only: str | Sequence[str] | None = None) -> list[Rule]:
 
     Kernels added with ``fxs.triton_kernel`` come first. ``only`` names the entries to use.
     """
-    rules = [*(each.rule for each in registry.registered()), attention, rms_norm, layer_norm, gated]
+    rules = [*registry.registered(), attention, rms_norm, layer_norm, gated]
     if only is None:
         return rules
     names = dict.fromkeys(each.name for each in rules)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -10,40 +12,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery import ops
-from fxsurgery.ops.preconditions import same_shape
-from fxsurgery.passes import _masks
-from fxsurgery.passes._reading import call_of
+from fxsurgery.ops.preconditions import known
+from fxsurgery.passes.recognize import masks
+from fxsurgery.passes.recognize.bands import Band, read_band
+from fxsurgery.passes.recognize.heads import SDPA, as_decode_attention, unrepeated
+from fxsurgery.passes.recognize.key_ranges import terms_of
+from fxsurgery.passes.recognize.reading import call_if_fit, can_use_triton, dtype_of
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, refuse, rule
-
-SDPA = torch.ops.aten.scaled_dot_product_attention.default
-
-
-def _before_repeating(at: Cursor, repeated: Node) -> Node | None:
-    """The heads that ``repeated`` holds several times each, side by side."""
-    shape = at.value(repeated).shape
-    if len(shape) < 3:
-        return None
-    if args := call_of(at, repeated, "repeat_interleave"):
-        whole = isinstance(args["repeats"], int) and args["dim"] == len(shape) - 3
-        return args["self"] if whole else None
-    # Hugging Face's repeat_kv: x[:, :, None].expand(b, groups, times, s, d).reshape(b, -1, s, d)
-    chain = [repeated]
-    for name in ("reshape", "expand", "reshape"):
-        if not (args := call_of(at, chain[-1], name)):
-            return None
-        chain.append(at.graph.source(args["self"]))
-    expanded, unsqueezed, heads = (at.value(node).shape for node in chain[1:])
-    fits = (
-        len(heads) == len(shape)
-        and same_shape((*heads[:-3], *heads[-2:]), (*shape[:-3], *shape[-2:]))
-        and same_shape(unsqueezed, (*heads[:-2], 1, *heads[-2:]))
-        and same_shape(unsqueezed, (*expanded[:-3], 1, *expanded[-2:]))
-    )
-    return chain[-1] if fits else None
-
-
-def _as_many_heads(at: Cursor, a: Node, b: Node) -> bool:
-    return same_shape(at.value(a).shape[-3:-2], at.value(b).shape[-3:-2])
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
@@ -60,24 +35,70 @@ def flags_for_mask_and_heads(at: Cursor) -> Proposal | None:
     doubt = None
     if mask is not None:
         try:
-            means = _masks.meaning(at, mask, at.value(query).shape[-2], at.value(key).shape[-2])
-        except _masks.Unproven as stop:
+            means = masks.meaning(at, mask, at.value(query).shape[-2], at.value(key).shape[-2])
+        except masks.Unproven as stop:
             doubt = f"the mask {mask.name} is not provably causal or all-true: {stop}"
         else:
             if is_sdpa and means == "causal":
-                _masks.require_positive(options["scale"])
+                masks.require_positive(options["scale"])
             mask, options["is_causal"] = None, options["is_causal"] or means == "causal"
 
-    keys, values = _before_repeating(at, key), _before_repeating(at, value)
-    if keys and values and _as_many_heads(at, keys, values) and _as_many_heads(at, query, key):
-        key, value = keys, values
+    if shared := unrepeated(at, query, key, value):
+        key, value = shared
         options |= {"enable_gqa": True} if is_sdpa else {}
     elif mask is given_mask:
         return refuse(doubt) if doubt else None
     return at.replace(_sdpa if is_sdpa else ops.attention, query, key, value, mask, **options)
 
 
+@rule(root=[SDPA, ops.attention])
+def filled_keys(at: Cursor) -> Proposal | None:
+    """One query whose mask ends at a position reads no key beyond it."""
+    return as_decode_attention(at, only_bounded=True) if can_use_triton(at) else None
+
+
+@rule(root=[SDPA, ops.attention, ops.structured_attention])
+def band_and_padding(at: Cursor) -> Proposal | None:
+    """A window becomes a band. In our own operators, so does the causal part of a padded mask."""
+    args, is_sdpa = at.args, "attn_mask" in at.args
+    query, key, value = args["query"], args["key"], args["value"]
+    mask = args["attn_mask" if is_sdpa else "mask"]
+    given = Band(args.get("behind"), 0 if args.get("is_causal") else args.get("ahead"))
+    band, others = _band_and_others(at, mask, at.value(query).shape[-2], at.value(key).shape[-2])
+    shared = unrepeated(at, query, key, value)
+    if "cap" in args:
+        gains = band != Band() or bool(shared)
+    else:  # Flags say the rest, and leave PyTorch its own kernels.
+        gains = band not in (Band(), Band(ahead=0)) or (
+            band.ahead == 0 and bool(others) and not is_sdpa
+        )
+    if not gains or args.get("dropout_p") or not can_use_triton(at):
+        return None
+    options = *(band & given), args["scale"], args.get("cap"), args.get("sinks")
+    return at.replace(_in_band, query, *(shared or (key, value)), others, *options, share=True)
+
+
+def _band_and_others(
+    at: Cursor, mask: Node | None, rows: Any, columns: Any
+) -> tuple[Band, list[Node]]:
+    if mask is None:
+        return Band(), []
+    if dtype_of(mask) != torch.bool:
+        # A finite fill leaves a row that sees nothing the mean of the values, and a band zeros.
+        whole = read_band(at, mask, rows, columns) if known(rows <= columns) else None
+        return (Band(), [mask]) if whole is None else (whole, [])
+    bands = {term: read_band(at, term, rows, columns) for term in terms_of(at, mask)}
+    proved = [band for band in bands.values() if band is not None]
+    others = [term for term, band in bands.items() if band is None]
+    return functools.reduce(operator.and_, proved, Band()), others
+
+
+def _in_band(query: Tensor, key: Tensor, value: Tensor, terms: list[Tensor], *options: Any) -> Any:
+    mask = functools.reduce(operator.and_, terms) if terms else None
+    return call_if_fit(ops.structured_attention, query, key, value, mask, *options)
+
+
 @make_pass
 def simplify_attention() -> list[Rule]:
-    """Turn provably causal masks into is_causal, and repeated key heads into enable_gqa."""
-    return [flags_for_mask_and_heads]
+    """Turn provable masks into is_causal or a range of keys, and repeated heads into enable_gqa."""
+    return [filled_keys, band_and_padding, flags_for_mask_and_heads]

@@ -1,6 +1,7 @@
 """What the tests of the passes share."""
 
 import functools
+import json
 
 import torch
 from torch.utils import _pytree as pytree
@@ -40,6 +41,13 @@ def refusal(model, inputs, action):
     assert not found
     assert found.refusals[0].error is None, found
     return found.refusals[0].reason
+
+
+def recipe_of(name, rules, sites):
+    """One pass, as the first release recorded it."""
+    step = {"pass": name, "rules": rules, "sites": sites}
+    text = json.dumps({"format": "fxsurgery recipe", "version": 1, "steps": [step]})
+    return fxs.Recipe.from_json(text)
 
 
 def sqnr(actual, expected):

@@ -102,11 +102,20 @@ def test_hugging_face_masks_are_proved_for_every_length(family, options, dynamic
     s = fxs.Surgery(model, args, dynamic_shapes=({1: Dim.DYNAMIC(max=64)},) if dynamic else None)
     s.apply(fuse_sdpa)
     step = s.apply(simplify_attention)
-    (call,) = attention_calls(s)
-    assert (call["is_causal"], call["attn_mask"] is None) == (causal, causal), step
-    assert call["enable_gqa"] == (family != "GPT2")
+    if causal:
+        (call,) = attention_calls(s)
+        assert (call["is_causal"], call["attn_mask"]) == (True, None), step
+        assert call["enable_gqa"] == (family != "GPT2")
+    else:
+        assert band_of(s) == (15, 0)
     ids = torch.randint(96, (2, 40)) if dynamic else args[0]
     assert_same(s.module()(ids).logits, model(ids).logits)
+
+
+def band_of(s):
+    (node,) = s.select("fxsurgery.structured_attention")
+    assert nodes.arguments(node)["mask"] is None
+    return nodes.arguments(node)["behind"], nodes.arguments(node)["ahead"]
 
 
 class Masked(nn.Module):
@@ -135,10 +144,10 @@ def _ones(n):
         (lambda n, given, held: (1 - held[:n, :n]) * torch.finfo(torch.float32).min, "causal"),
         (lambda n, given, held: _ones(n), "open"),
         (lambda n, given, held: given, "depends on the values of given"),
-        (lambda n, given, held: _ones(n).tril(1), "more than which"),
+        (lambda n, given, held: _ones(n).tril(1), (None, 1)),
         (lambda n, given, held: _ones(n).tril(-1), "more than which"),
-        (lambda n, given, held: _ones(n).tril().triu(-8), "more than which"),
-        (lambda n, given, held: _ones(n).tril().mT, "more than which"),
+        (lambda n, given, held: _ones(n).tril().triu(-8), (8, 0)),
+        (lambda n, given, held: _ones(n).tril().mT, (0, None)),
         (lambda n, given, held: held[:n, :n], "adds 1.0"),
         (lambda n, given, held: torch.full((n, n), torch.nan).triu(1), "adds nan"),
     ],
@@ -152,6 +161,8 @@ def test_only_a_proof_removes_a_mask(make, outcome):
     if outcome in ("causal", "open"):
         (call,) = attention_calls(s)
         assert (call["attn_mask"], call["is_causal"]) == (None, outcome == "causal"), step
+    elif isinstance(outcome, tuple):
+        assert band_of(s) == outcome
     else:
         assert not step.matches
         assert outcome in step.refusals[0].reason
@@ -200,3 +211,37 @@ def test_is_causal_is_not_set_beside_a_scale_that_would_give_nan(scale):
         s = fxs.Surgery(model, tuple(torch.randn(3, 2, 4, 6, 8)))
         assert not s.find(action)
     assert "needs a positive one" in s.why_not(action).reason
+
+
+def _positions(n, dtype=torch.int64):
+    return torch.arange(n, dtype=dtype)
+
+
+def _in_order(positions):
+    return positions[:, None] >= positions
+
+
+@pytest.mark.parametrize(
+    ("make", "proved"),
+    [
+        (lambda n: _in_order(_positions(n, torch.int32) + 5), True),
+        (lambda n: _in_order(_positions(n) + 2**60), True),
+        (lambda n: _in_order(_positions(n, torch.int32) + (2**31 - 10)), False),
+        (lambda n: _in_order(_positions(n, torch.int32) * 2**28), False),
+        (lambda n: _in_order((_positions(n) + (2**31 - 10)).int()), False),
+        (lambda n: _in_order(_positions(n) * 2**60), False),
+        (lambda n: _in_order(_positions(n) + (2**63 - 10)), False),
+        (lambda n: _in_order(torch.full((n,), 16).cumsum(0, dtype=torch.int8)), False),
+        (lambda n: _ones(n).tril() & (_positions(n, torch.int32) < torch.tensor(2**32 + 9)), False),
+        (lambda n: _ones(n).tril() & (_positions(n) + 2**30 + 1 > 2.0**30), False),
+    ],
+)
+def test_integers_that_may_wrap_or_round_prove_nothing(make, proved):
+    def model(q):
+        return F.scaled_dot_product_attention(q, q, q, make(q.shape[-2]))
+
+    s = fxs.Surgery(model, (Q,), dynamic_shapes=({2: Dim.DYNAMIC(max=31)},))
+    step = s.apply(simplify_attention)
+    assert bool(step.matches) == proved, step
+    longer = torch.randn(2, 4, 20, 8)
+    assert_same(s.module()(longer), model(longer))

@@ -21,10 +21,17 @@ ALONE = {
     "decompose_sdpa": (2, 2, 2, 2, 2, 2, 2, 6),
     "replace_with_triton": (4, 4, 4, 4, 7, 7, 7, 6),
     "fuse_rms_norm": (5, 9, 5, 5, 0, 0, 0, 12),
+    "fuse_layer_norm": (0, 0, 0, 0, 4, 4, 4, 0),
+    "fuse_experts": (0, 0, 0, 0, 0, 0, 0, 0),
     "fuse_rope": (4, 4, 4, 4, 0, 0, 0, 0),
+    "fold_batch_norm": (0, 0, 0, 0, 0, 0, 0, 0),
+    "merge_lora": (0, 0, 0, 0, 0, 0, 0, 0),
     "merge_linears": (4, 4, 4, 4, 0, 2, 2, 6),
     "quantize_fp8": (15, 15, 15, 15, 9, 13, 13, 33),
+    "quantize_weights": (15, 15, 15, 15, 9, 13, 13, 33),
+    "tensor_parallel": (0, 0, 0, 0, 0, 0, 0, 0),  # By default there is one rank.
     "fuse_quant": (0, 0, 0, 0, 0, 0, 0, 0),
+    "fuse_decode": (0, 0, 0, 0, 0, 1, 1, 26),  # The poolers, and a decoder of 14 rows.
     "fuse_epilogue": (6, 6, 6, 6, 6, 7, 7, 14),
 }
 LOSSLESS = ("merge_linears", "fuse_rms_norm", "fuse_rope", "replace_with_triton")
@@ -33,7 +40,7 @@ IN_TURN = {
     "quantize_fp8": (9, 9, 9, 9, 9, 9, 9, 23),
     "fuse_quant": (7, 7, 7, 7, 0, 0, 0, 10),
 }
-FP8_DB = 18  # FP8's error adds up over the layers of a random model.
+FP8_DB, INT8_DB = 18, 36  # The error adds up over the layers of a random model.
 
 
 def outputs(s, module=None):
@@ -59,6 +66,8 @@ def test_each_pass_alone(family, name):
         assert len(step.matches) == ALONE[name][FAMILIES.index(family)], step
     if name == "quantize_fp8":
         assert sqnr(outputs(s), original(family)) > FP8_DB
+    elif name == "quantize_weights":
+        assert sqnr(outputs(s), original(family)) > INT8_DB
     elif step.matches:
         assert_same(outputs(s), original(family))
 

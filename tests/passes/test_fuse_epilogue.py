@@ -10,7 +10,7 @@ import fxsurgery as fxs
 from fxsurgery import passes
 from fxsurgery.epilogue import generate, parse
 from fxsurgery.ir import nodes
-from fxsurgery.kernels import cutedsl_launch
+from fxsurgery.kernels.gemm.cutedsl import cutedsl_launch
 from fxsurgery.passes import fuse_epilogue
 from tests.cases import CASES
 from tests.passes.support import BF16, calls, check_on_edge_llama, normal, only, refusal, rewritten
@@ -290,3 +290,52 @@ def test_the_kernels_pass_verification(family):
     s = family_surgery(family, BF16)
     s.apply(fuse_epilogue)
     assert (report := s.verify(device="cuda")).ok, report
+
+
+DECISIONS = {
+    "equal": lambda y: y == 1.0,
+    "a constant that is rounded": lambda y: y == 0.3,
+    "a float32 scalar tensor": lambda y: y <= torch.full((1,), 0.3).sum(),
+    "widened": lambda y: y.float() == 1.0,
+    "after arithmetic": lambda y: y * 3 + 1 >= 2.0,
+    "a branch": lambda y: torch.where(y > 1.0, 100.0, y.float()),
+    "a mask": lambda y: y.masked_fill(y.abs() < 0.5, -100.0),
+    "a truth": lambda y: (y - 1).bool(),
+    "logic": lambda y: torch.logical_not(y * 0.5 - 0.5),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_comparison_sees_what_eager_sees(name, dtype, device):
+    def model(x, weight):
+        return DECISIONS[name](F.linear(x, weight))
+
+    # Each sum has two terms, so float32 holds it exactly whatever the order, and `dtype` does not.
+    x, weight = torch.zeros(64, 16), torch.zeros(64, 16)
+    x[:, 0], x[:, 1] = torch.tensor([1.0, 0.3, 0.5, 1 / 3]).repeat(16), 2.0**-14
+    weight[:, 0], weight[:, 1] = 1.0, torch.arange(-32, 32)
+    inputs = x.to(device, dtype), weight.to(device, dtype)
+    rewritten(model, inputs, fuse_epilogue, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("alpha", [0, 0.0])
+def test_addmm_that_ignores_its_product_is_refused(alpha):
+    def model(c, a, b):
+        return torch.addmm(c, a, b, alpha=alpha).relu()
+
+    assert "alpha is 0" in refusal(model, normal(*[(16, 16)] * 3), fuse_epilogue)
+
+
+def test_addmm_that_ignores_its_bias_hides_a_nan_in_it():
+    def model(c, a, b):
+        return torch.addmm(c, a, b, beta=0).relu()
+
+    inputs = torch.full((16, 16), torch.nan), *normal((16, 16), (16, 16))
+    rewritten(model, inputs, fuse_epilogue, **CLOSE)
+
+
+def test_a_region_with_too_many_inputs_is_cut_short():
+    s = fused(lambda y, *others: sum(others, y), *[(2, 5, 8)] * 11)
+    assert count(s, "add") == 3 and "at most 8 inputs" in s.steps[0].refusals[0].reason

@@ -3,10 +3,19 @@ import torch
 import torch.nn.functional as F
 
 import fxsurgery as fxs
-from fxsurgery import demo, ops, passes
-from fxsurgery.export import adapters
-from fxsurgery.export.compiler import without_code_generation
-from tests.passes.support import BF16, EXACT, FP8, calls, normal, only, refusal, rewritten
+from fxsurgery import adapters, demo, ops, passes
+from fxsurgery.adapters.compiler import without_code_generation
+from tests.passes.support import (
+    BF16,
+    EXACT,
+    FP8,
+    calls,
+    normal,
+    only,
+    recipe_of,
+    refusal,
+    rewritten,
+)
 from tests.support import assert_same, count, rms
 
 fuse = passes.fuse_quant
@@ -25,6 +34,23 @@ def per_token(y):
 def per_token_narrow(y):
     scale = y.abs().amax(-1) / 448
     return to_fp8(y / scale.unsqueeze(-1)), scale
+
+
+def per_token_by_max(y):
+    scale = y.abs().max(dim=-1, keepdim=True)[0].clamp(min=1e-8) / 448
+    return to_fp8(y / scale), scale
+
+
+def per_token_as_in_vllm(y):
+    largest, _ = y.abs().max(dim=-1)
+    scale = (largest.unsqueeze(-1).float() / 448).clamp(min=1e-6)
+    return to_fp8(y.float() / scale), scale
+
+
+def per_group_by_max(y):
+    groups = y.float().unflatten(-1, (-1, 128))
+    scale = torch.max(groups.abs(), 3, True).values / 448
+    return to_fp8(groups / scale).flatten(-2), scale
 
 
 def per_tensor(y):
@@ -64,6 +90,9 @@ def ours(y):
 SCHEMES = {
     per_token: "fp8_e4m3,token,amax_floor=1e-06",
     per_token_narrow: "fp8_e4m3,token,narrow_scale,narrow_quotient",
+    per_token_by_max: "fp8_e4m3,token,amax_floor=1e-08,narrow_scale,narrow_quotient",
+    per_token_as_in_vllm: "fp8_e4m3,token,scale_floor=1e-06",
+    per_group_by_max: "fp8_e4m3,group128",
     per_tensor: "fp8_e4m3,tensor,scale_floor=1e-09,reciprocal",
     per_group: "fp8_e4m3,group128",
     per_group_flat: "fp8_e4m3,group128",
@@ -89,7 +118,9 @@ def test_each_spelling_gives_eagers_codes_at_any_length(quantizer):
     assert_same(s.module()(*longer), model(*longer), **EXACT)
 
 
-@pytest.mark.parametrize("quantizer", [per_token, per_token_narrow, per_group])
+@pytest.mark.parametrize(
+    "quantizer", [per_token, per_token_narrow, per_group, per_token_as_in_vllm]
+)
 def test_spellings_as_inductor_lowers_them(quantizer):
     def model(gate, up):
         return quantizer(F.silu(gate) * up)
@@ -227,3 +258,45 @@ def test_pt2e_with_a_computed_zero_point_is_refused():
     inputs = normal((2, 4, 32))
     model = pt2e(NormedMLP(), inputs, torch.per_tensor_affine, dynamic=True)
     assert "zero point" in refusal(model, inputs, fuse)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_pt2e_fp8_rounds_to_integers_and_is_refused(dtype):
+    import torch.ao.quantization.fx._decomposed
+
+    def model(gate, up):
+        quantize = torch.ops.quantized_decomposed.quantize_per_tensor
+        return quantize(F.silu(gate) * up, 0.5, 0, -448, 448, dtype)
+
+    assert "rounds to an integer" in refusal(model, normal((4, 32), (4, 32)), fuse)
+
+
+@pytest.mark.parametrize(
+    ("before", "rule"),
+    [
+        (lambda a, b: F.silu(a) * b, "gated_quantize"),
+        (lambda a, b: F.rms_norm(a, (64,), b[0], 1e-6), "rms_norm_quantize"),
+        (lambda a, b: F.rms_norm(a + b, (64,), b[0], 1e-6), "add_rms_norm_quantize"),
+    ],
+)
+def test_a_row_maximum_spelled_with_max_has_rules_of_its_own(before, rule):
+    def model(a, b):
+        return per_token_by_max(before(a, b)), per_token(before(b, a))
+
+    s = fxs.Surgery(model, normal((4, 64), (4, 64)))
+    assert sorted(match.rule.name for match in s.apply(fuse).matches) == [rule, f"{rule}_by_max"]
+    assert (report := s.verify(device="cpu")).ok, report
+    s.undo()
+    released = "gated_quantize add_rms_norm_quantize rms_norm_quantize silu_and_mul_quant"
+    s.replay(recipe_of("fuse_quant", released.split(), sites=1))
+    assert [match.rule.name for match in s.steps[0].matches] == [rule]
+
+
+@pytest.mark.parametrize(("axis", "reason"), [(-1, "max_1 is also used"), (0, "over axes [0]")])
+def test_a_max_whose_indices_are_used_or_that_runs_down_the_columns(axis, reason):
+    def model(gate, up):
+        y = F.silu(gate) * up
+        largest, places = y.abs().max(axis, keepdim=True)
+        return to_fp8(y / (largest / 448)), places if axis else None
+
+    assert reason in refusal(model, normal((4, 64), (4, 64)), fuse)

@@ -2,9 +2,8 @@ import pytest
 import torch
 
 import fxsurgery as fxs
-from fxsurgery import ops, passes
-from fxsurgery.export import adapters
-from fxsurgery.ops.custom_op import record_implementations
+from fxsurgery import adapters, ops, passes
+from fxsurgery.ops.registration import record_implementations
 from tests.passes.support import BF16, EXACT, FP8, calls, refusal, rewritten
 from tests.support import assert_same, reloaded
 
@@ -30,13 +29,13 @@ for _op, _schema in [
     _LIBRARY.impl(_schema.partition("(")[0], lambda *a, op=_op: op.reference(*a[:3]), "CPU")
 
 
-def serving(namespace, with_product=False, **options):
+def serving(namespace, with_matmul=False, **options):
     def model(packed, scale):
         shape = (packed.shape[0], packed.shape[1] // 2)
         product, codes = packed.new_empty(shape), packed.new_empty(shape, dtype=FP8)
         namespace.silu_and_mul(product, packed)
         namespace.static_scaled_fp8_quant(codes, product, scale, **options)
-        return (codes, product) if with_product else codes
+        return (codes, product) if with_matmul else codes
 
     return model
 
@@ -76,13 +75,26 @@ def test_it_fires_in_every_compilation(v2):
         assert_same(result, model(*given), **EXACT)
 
 
-def test_an_engines_own_ops_in_a_compilation():
-    model, given = serving(torch.ops.engine), inputs()
+@pytest.mark.parametrize("options", [{}, {"group_shape": (-1, -1)}])
+def test_an_engines_own_ops_in_a_compilation(options):
+    model, given = serving(torch.ops.engine, **options), inputs()
     rewrite = adapters.inductor_pass(fuse(serving_ops=ENGINE))
     torch.compiler.reset()
     compiled = torch.compile(model, options={**UNCACHED, "post_grad_custom_post_pass": rewrite})
     assert_same(compiled(*given), model(*given), **EXACT)
     assert rewrite.matches == 1, rewrite.runs
+
+
+def test_the_group_shape_of_a_whole_tensor_has_a_rule_of_its_own():
+    model, action = serving(torch.ops.engine, group_shape=(-1, -1)), fuse(serving_ops=ENGINE)
+    s = rewritten(model, inputs(), action, **EXACT)
+    assert calls(s) == ["new_empty", "engine.silu_and_mul_quant"]
+    assert "group_shape" in refusal(model, inputs(), action.with_rules("silu_and_mul_quant"))
+
+
+def test_a_group_per_row_is_refused():
+    model = serving(torch.ops.engine, group_shape=(1, -1))
+    assert "group_shape" in refusal(model, inputs(), fuse(serving_ops=ENGINE))
 
 
 def test_a_group_shape_is_refused():
@@ -91,7 +103,7 @@ def test_a_group_shape_is_refused():
 
 
 def test_a_product_that_is_used_elsewhere_is_refused():
-    assert "also" in refusal(serving(torch.ops.fxsurgery, with_product=True), inputs(), fuse)
+    assert "also" in refusal(serving(torch.ops.fxsurgery, with_matmul=True), inputs(), fuse)
 
 
 @pytest.mark.parametrize(

@@ -161,3 +161,16 @@ def test_bad_options_and_calibration_inputs():
     ]:
         with pytest.raises(fxs.SurgeryError, match=message):
             attempt()
+
+
+@pytest.mark.parametrize("seen", [0.0, 1e-30])
+def test_an_expert_that_calibration_never_reached_is_not_silenced(seen):
+    class Expert(nn.Linear):
+        def forward(self, x):
+            return super().forward(torch.where(x[:, :1] > 0, x, seen))  # routed elsewhere
+
+    model, routed_here = Expert(32, 32, bias=False).eval(), torch.rand(8, 32) + 0.1
+    s = fxs.Surgery(model, (-routed_here,))
+    assert s.apply(quantize(amax=passes.calibrate(s.program, [-routed_here]))).matches
+    expected = F.linear(per_row(routed_here), per_row(model.weight))
+    assert_same(s.module()(routed_here), expected)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import fxsurgery as fxs
 from fxsurgery import passes, triton_kernel
 from fxsurgery.ops import registry
-from fxsurgery.ops.custom_op import record_implementations
+from fxsurgery.ops.registration import record_implementations
 from tests.passes.support import (
     BF16,
     EXACT,

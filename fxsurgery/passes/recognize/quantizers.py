@@ -9,22 +9,24 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fxsurgery import ops
 from fxsurgery.ops import QuantScheme
 from fxsurgery.ops.preconditions import known, same_shape
-from fxsurgery.passes._reading import (
+from fxsurgery.passes.recognize.reading import (
     before_cast,
     before_reshapes,
     before_widening,
     call_of,
     dtype_of,
     factors,
+    family_of,
     is_tensor,
     number,
     results,
 )
 from fxsurgery.rewrite import Cursor, refuse, require
 
-OURS = "fxsurgery.quantize"
+OURS = family_of(ops.quantize)
 PT2E = "quantized_decomposed.quantize_per_tensor"
 QUANTIZERS = (OURS, PT2E, "cast")
 
@@ -38,11 +40,15 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 @dataclass(frozen=True)
 class Quantization:
-    """``scale`` is a static one. ``outputs`` says which nodes hold the codes, scale or zero."""
+    """``scale`` is a static one. ``outputs`` says which nodes hold the codes, scale or zero.
+
+    ``by_max`` is for a scale from ``max(dim)``, which the rules in older recipes did not read.
+    """
 
     scheme: QuantScheme
     scale: Node | float | None
     outputs: dict[Node, str]
+    by_max: bool = False
 
 
 @dataclass(frozen=True)
@@ -168,7 +174,8 @@ def _spelled_out(at: Cursor, cast: Node, x: Node) -> Quantization:
     if dynamic is None:
         return Quantization(QuantScheme(codes, "static", **how), quotient.scale, {cast: "codes"})
     scaling, scale = dynamic
-    return Quantization(QuantScheme(codes, **scaling, **how), None, {cast: "codes", scale: "scale"})
+    by_max, outputs = scaling.pop("by_max", False), {cast: "codes", scale: "scale"}
+    return Quantization(QuantScheme(codes, **scaling, **how), None, outputs, by_max)
 
 
 def _is_narrow(dtypes: set[torch.dtype], x: Node, what: str) -> bool:
@@ -221,7 +228,11 @@ def _plain_scale(at: Cursor, node: Node, x: Node) -> tuple[Any, dict[str, Any]] 
             how[name] = given
             dtypes.add(dtype_of(node))
             node = _origin(at, args["self"])
-    reduction = call_of(at, node, "amax", "max")
+    picked = call_of(at, node, "getitem")
+    if picked and picked["arg1"] == 0 and (reduction := call_of(at, picked["arg0"], "max")):
+        reduction, how["by_max"] = {**reduction, "dim": [reduction["dim"]]}, True
+    else:
+        reduction = call_of(at, node, "amax", "max")
     if not reduction or "other" in reduction:
         return None
     magnitudes = call_of(at, _origin(at, reduction["self"]), "abs")
@@ -255,6 +266,11 @@ def _torchao_scale(at: Cursor, args: dict[str, Any], x: Node) -> tuple[Any, dict
 
 def _pt2e(at: Cursor, node: Node, x: Node) -> Quantization:
     args = at.graph.call(node).args
+    require(
+        not args["dtype"].is_floating_point,
+        f"PT2E rounds to an integer before it casts to {args['dtype']}, and the kernel does not",
+    )
+    require(not isinstance(args["quant_min"], Node), "the range of the codes is a tensor")
     codes = _codes(args["dtype"], args["quant_min"], args["quant_max"])
     scale, zero = args["scale"], args["zero_point"]
     if not isinstance(scale, Node):

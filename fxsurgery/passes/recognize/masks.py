@@ -6,6 +6,7 @@ proof holds for every dynamic length and never looks at an example input.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -14,7 +15,8 @@ import sympy
 import torch
 from torch.fx import Node
 
-from fxsurgery.ir import shims
+from fxsurgery.ir import nodes, shims
+from fxsurgery.passes.recognize.reading import number
 from fxsurgery.rewrite import Cursor, require
 
 Meaning = Literal["causal", "open"]
@@ -22,7 +24,10 @@ Index = tuple[Any, ...]
 
 # No score that a model can hold outweighs this. float16's minimum, -65504, is not enough.
 HIDING = -1e30
+# An axis with no greatest size is taken to be no longer than this: attention could not run.
+LONGEST = 2**29
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_WIDE = (torch.int64, torch.int32)
 _FILLED = {"ones": 1, "new_ones": 1, "ones_like": 1, "zeros": 0, "new_zeros": 0, "zeros_like": 0}
 
 
@@ -42,6 +47,8 @@ def meaning(at: Cursor, mask: Node, rows: Any, columns: Any, *, hides: bool = Fa
             at.memo[key] = _prove(at, mask, rows, columns, hides)
         except Unproven as stop:
             at.memo[key] = stop
+        except RecursionError:
+            at.memo[key] = Unproven("it is made in too many steps to follow")
     if isinstance(at.memo[key], Unproven):
         raise Unproven(str(at.memo[key]))
     return at.memo[key]
@@ -51,7 +58,7 @@ def _prove(at: Cursor, mask: Node, rows: Any, columns: Any, hides: bool) -> Mean
     is_bool = at.value(mask).dtype == torch.bool
 
     def visible(below_diagonal: bool) -> bool:
-        prover = _Prover(at)
+        prover = Prover(at)
         start = prover.position(columns if below_diagonal else rows)
         distance = prover.position(rows if below_diagonal else columns - 1)
         position = (start + distance, start) if below_diagonal else (start, start + 1 + distance)
@@ -68,16 +75,48 @@ def _prove(at: Cursor, mask: Node, rows: Any, columns: Any, hides: bool) -> Mean
     return "open" if columns == 1 or visible(below_diagonal=False) else "causal"
 
 
+def is_finite(at: Cursor, bias: Node) -> bool:
+    """Hugging Face's eager masks are where(visible, 0, finfo.min)."""
+    call = at.graph.call(at.graph.source(bias))
+    if call.name in ("slice", "expand", "reshape"):
+        return is_finite(at, call.args["self"])
+    numbers = [number(at, call.args.get(name)) for name in ("self", "other")]
+    return call.name == "where" and all(n is not None and math.isfinite(n) for n in numbers)
+
+
+def is_all_true(at: Cursor, mask: Node) -> bool:
+    return _holds_everywhere(at, mask, lambda value, index: value is True)
+
+
+def is_all_zero(at: Cursor, node: Node) -> bool:
+    return _holds_everywhere(at, node, lambda value, index: value == 0)
+
+
+def counts_along(at: Cursor, node: Node, axis: int) -> bool:
+    """Whether each element is its own index along the axis."""
+    return _holds_everywhere(at, node, lambda value, index: sympy.expand(value - index[axis]) == 0)
+
+
+def _holds_everywhere(at: Cursor, node: Node, holds: Callable[[Any, Index], bool]) -> bool:
+    prover = Prover(at)
+    index = tuple(0 if size == 1 else prover.position(size) for size in _shape(at, node))
+    try:
+        return holds(prover.element(node, index), index)
+    except (Unproven, RecursionError):
+        return False
+
+
 def _shape(at: Cursor, node: Node) -> list[Any]:
     return [shims.expression(size) for size in at.value(node).shape]
 
 
-class _Prover:
+class Prover:
     """Evaluates single elements to Python values, or to integer expressions of the position."""
 
     def __init__(self, at: Cursor) -> None:
         self._at = at
         self._limits: dict[sympy.Symbol, tuple[int, Any]] = {}
+        self._elements: dict[tuple[Node, Index], Any] = {}
 
     def position(self, size: Any) -> sympy.Symbol:
         """Any index along an axis of this size."""
@@ -85,8 +124,44 @@ class _Prover:
         self._limits[symbol] = (0, max(self._bounds(size)[1] - 1, 0))
         return symbol
 
+    def greatest(self, size: Any) -> int:
+        high = self._bounds(size)[1]
+        return int(high) if sympy.sympify(high).is_Integer else LONGEST
+
     def _bounds(self, value: Any) -> tuple[Any, Any]:
         return shims.bounds(value, self._at.graph.fake_mode, self._limits)
+
+    def _is_within(self, value: Any, least: int, greatest: int) -> bool:
+        ranges = {symbol: self._bounds(symbol) for symbol in sympy.sympify(value).free_symbols}
+        limits = {
+            symbol: (low, high if high.is_Integer else max(low, LONGEST))
+            for symbol, (low, high) in ranges.items()
+        }
+        low, high = shims.bounds(value, self._at.graph.fake_mode, limits)
+        return bool(least <= low and high <= greatest)
+
+    def _as(self, dtype: torch.dtype, value: Any) -> Any:
+        """A value as a tensor of ``dtype`` holds it. Positions stay exact only in wide integers."""
+        value = int(value) if isinstance(value, sympy.Integer) else value
+        is_number = isinstance(value, int | float)
+        if is_number and (dtype == torch.bool or dtype.is_floating_point):
+            with shims.outside_any_trace():
+                return torch.tensor(value, dtype=torch.float64).to(dtype).item()
+        if dtype.is_complex or not (is_number or (dtype in _WIDE and value.is_integer)):
+            raise Unproven(f"positions may round in {dtype}")
+        if is_number and math.isfinite(value):
+            value = int(value)
+        limits = torch.iinfo(dtype)
+        if isinstance(value, float) or not self._is_within(value, limits.min, limits.max):
+            raise Unproven(f"its integers may wrap around in {dtype}")
+        return value
+
+    def _compared_as(self, dtype: torch.dtype, value: Any) -> Any:
+        if dtype.is_floating_point and isinstance(value, sympy.Expr) and value.is_integer:
+            exact = int(2 / torch.finfo(dtype).eps)
+            if self._is_within(value, -exact, exact):
+                return value
+        return self._as(dtype, value)
 
     def truth(self, value: Any) -> bool:
         return value if isinstance(value, bool) else self._compare("ne", value, 0)
@@ -112,8 +187,13 @@ class _Prover:
         )
 
     def element(self, node: Node, index: Index) -> Any:
+        key = (self._at.graph.source(node), index)
+        if key not in self._elements:
+            self._elements[key] = self._element(*key)
+        return self._elements[key]
+
+    def _element(self, node: Node, index: Index) -> Any:
         graph = self._at.graph
-        node = graph.source(node)
         if graph.is_constant(node):
             held = graph.constant(node)
             if not held.is_meta:
@@ -123,9 +203,9 @@ class _Prover:
         call = graph.call(node)
         name, args = call.name, call.args
         if name in _FILLED:
-            return _as(self._at.value(node).dtype, _FILLED[name])
+            return self._as(self._at.value(node).dtype, _FILLED[name])
         if name in ("full", "full_like", "new_full", "scalar_tensor"):
-            return _as(
+            return self._as(
                 self._at.value(node).dtype,
                 self.broadcast(args.get("fill_value", args.get("s")), ()),
             )
@@ -139,15 +219,25 @@ class _Prover:
     def _pointwise(self, node: Node, name: str, read: Callable[[str], Any], args: Any) -> Any:
         dtype = self._at.value(node).dtype
         if name in _COMPARISONS:
-            return self._compare(name, read("self"), read("other"))
+            common = nodes.common_dtype(args["self"], args["other"])
+            left, right = (self._compared_as(common, read(key)) for key in ("self", "other"))
+            return self._compare(name, left, right)
+        if name == "abs" and dtype in _WIDE:
+            value = read("self")
+            low, high = self._bounds(sympy.expand(value * 1))
+            if low < 0 < high:
+                raise Unproven(f"the sign of what {node.name} takes varies")
+            return self._as(dtype, -value if low < 0 else value)
         if name in ("expand", "detach"):
             return read("self")
         if name == "cast":
-            return self.truth(read("self")) if dtype == torch.bool else _as(dtype, read("self"))
+            return (
+                self.truth(read("self")) if dtype == torch.bool else self._as(dtype, read("self"))
+            )
         if name == "where" and "self" in args:
-            return _as(dtype, read("self" if self.truth(read("condition")) else "other"))
+            return self._as(dtype, read("self" if self.truth(read("condition")) else "other"))
         if name == "masked_fill":
-            return _as(dtype, read("value" if self.truth(read("mask")) else "self"))
+            return self._as(dtype, read("value" if self.truth(read("mask")) else "self"))
         if dtype == torch.bool and name in ("bitwise_not", "logical_not"):
             return not self.truth(read("self"))
         if dtype == torch.bool and name in ("bitwise_and", "logical_and", "mul"):
@@ -161,11 +251,11 @@ class _Prover:
         ):
             left, right = read("self") * 1, read("other") * 1
             results = {"add": left + right, "sub": left - right, "rsub": right - left}
-            return _as(dtype, results.get(name, left * right))
+            return self._as(dtype, results.get(name, left * right))
         raise Unproven(f"the proof does not follow {name} ({node.name})")
 
     def _stored(self, node: Node, held: torch.Tensor, index: Index) -> Any:
-        key = (_Prover, node)
+        key = (Prover, node)
         if key not in self._at.memo:
             with shims.outside_any_trace():
                 self._at.memo[key] = _form_of(held)
@@ -174,14 +264,14 @@ class _Prover:
             raise Unproven(f"the values of {node.name} are neither a triangle nor all alike")
         kind, first, second = form
         if kind == "ramp":
-            return first + index[second]
+            return self._as(held.dtype, first + index[second])
         return first if kind == "uniform" or self._compare("le", index[-1], index[-2]) else second
 
     def _arange(self, node: Node, index: Index, args: Any) -> Any:
         start, step = (
             self.broadcast(args.get(key, unset), ()) for key, unset in (("start", 0), ("step", 1))
         )
-        return _as(self._at.value(node).dtype, start + step * index[0])
+        return self._as(self._at.value(node).dtype, start + step * index[0])
 
     def _reshape(self, node: Node, index: Index, args: Any) -> Any:
         old, new = _shape(self._at, args["self"]), _shape(self._at, node)
@@ -203,7 +293,7 @@ class _Prover:
     def _tril(self, node: Node, index: Index, args: Any, side: str = "le") -> Any:
         if self._compare(side, index[-1] - index[-2], self.broadcast(args["diagonal"], ())):
             return self.element(args["self"], index)
-        return _as(self._at.value(node).dtype, 0)
+        return self._as(self._at.value(node).dtype, 0)
 
     def _triu(self, node: Node, index: Index, args: Any) -> Any:
         return self._tril(node, index, args, "ge")
@@ -226,7 +316,7 @@ class _Prover:
         term = self.element(args["self"], _with(index, axis, anywhere)) * 1
         if not isinstance(term, int):
             raise Unproven(f"{node.name} sums values that vary")
-        return term * (index[axis] + 1) if term else 0
+        return self._as(self._at.value(node).dtype, term * (index[axis] + 1) if term else 0)
 
     def _diff(self, node: Node, index: Index, args: Any) -> Any:
         axis, before = args["dim"], args["prepend"]
@@ -243,7 +333,7 @@ class _Prover:
         short = before is None or _shape(self._at, before)[axis] == 1
         if len(steps) > 1 or not short or not next(iter(steps)).is_Integer:
             raise Unproven(f"the steps in {node.name} vary")
-        return int(steps.pop())
+        return self._as(self._at.value(node).dtype, steps.pop())
 
 
 _STRUCTURAL = ("arange", "reshape", "permute", "slice", "tril", "triu", "index", "cumsum", "diff")
@@ -251,18 +341,6 @@ _STRUCTURAL = ("arange", "reshape", "permute", "slice", "tril", "triu", "index",
 
 def _with(index: Index, axis: int, position: Any) -> Index:
     return (*index[:axis], position, *index[axis + 1 :])
-
-
-def _as(dtype: torch.dtype, value: Any) -> Any:
-    """A value as a tensor of ``dtype`` holds it. Positions stay exact only in wide integers."""
-    if isinstance(value, sympy.Integer):
-        value = int(value)
-    if isinstance(value, int | float):
-        with shims.outside_any_trace():
-            return torch.tensor(value, dtype=torch.float64).to(dtype).item()
-    if dtype not in (torch.int64, torch.int32):
-        raise Unproven(f"positions may round in {dtype}")
-    return value
 
 
 def _form_of(held: torch.Tensor) -> Sequence[Any] | None:
@@ -274,7 +352,7 @@ def _form_of(held: torch.Tensor) -> Sequence[Any] | None:
     first = held[(0,) * held.dim()]
     if (held == first).all():
         return "uniform", first.item(), None
-    for axis, size in enumerate(held.shape if held.dtype in (torch.int64, torch.int32) else ()):
+    for axis, size in enumerate(held.shape if held.dtype in _WIDE else ()):
         if (held.movedim(axis, -1) == first + torch.arange(size, device=held.device)).all():
             return "ramp", first.item(), axis
     if held.dim() >= 2 and min(held.shape[-2:]) > 1:

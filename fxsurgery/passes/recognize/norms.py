@@ -8,19 +8,27 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fxsurgery.ops.preconditions import rows_unfit, same_shape
-from fxsurgery.passes._reading import (
+from fxsurgery import ops
+from fxsurgery.ir.custom_op import CustomOp
+from fxsurgery.ops.preconditions import check_rows, same_shape
+from fxsurgery.passes.recognize.reading import (
     before_cast,
+    before_reshapes,
     before_widening,
+    call_if_fit,
     call_of,
     dtype_of,
     factors,
-    first_match,
     is_tensor,
+    match_or_refuse,
     number,
     results,
 )
-from fxsurgery.rewrite import Cursor, require
+from fxsurgery.rewrite import Cursor, Proposal, either, require
+from fxsurgery.rewrite.refusal import Refused
+
+# A norm without its gain matches too, and gives way to the larger match where there is one.
+NORM_ENDINGS = ("mul", "div", "cast", "rms_norm")
 
 
 class Norm(NamedTuple):
@@ -43,21 +51,34 @@ class AddNorm(NamedTuple):
     sums: tuple[Node, ...]
 
 
-def mean_of_powers(h: Tensor, eps: float) -> Tensor:
-    return h.pow(2).mean(-1, keepdim=True) + eps
+class LayerNorm(NamedTuple):
+    """The arguments of ``ops.layer_norm``."""
+
+    x: Node
+    weight: Node | None
+    bias: Node | None
+    eps: float
 
 
-def mean_of_squares(h: Tensor, eps: float) -> Tensor:
-    return h.square().mean(-1, keepdim=True) + eps
+def read_layer_norm(at: Cursor, node: Node) -> LayerNorm | None:
+    """The LayerNorm over the last axis that computes ``node``: ours or PyTorch's, also lowered."""
+    if args := call_of(at, node, ops.layer_norm):
+        return LayerNorm(**args)
+    first = call_of(at, node, "getitem")
+    lowered = first and first["arg1"] == 0 and call_of(at, first["arg0"], "native_layer_norm")
+    args = lowered or call_of(at, node, "layer_norm")
+    if not args or len(args["normalized_shape"]) != 1:
+        return None
+    return LayerNorm(args["input"], args["weight"], args["bias"], args["eps"])
 
 
-def mean_of_products(h: Tensor, eps: float) -> Tensor:
-    return (h * h).mean(-1, keepdim=True) + eps
+def mean_square(h: Tensor, eps: float) -> Tensor:
+    return either(h.pow(2), h * h).mean(-1, keepdim=True) + eps
 
 
 def read_norm(at: Cursor, node: Node) -> Norm | None:
     """The RMSNorm that computes ``node``: ours, PyTorch's, or one spelled out."""
-    if args := call_of(at, node, "fxsurgery.rms_norm"):
+    if args := call_of(at, node, ops.rms_norm):
         return Norm(**args)
     if args := call_of(at, node, "rms_norm"):
         require_last_axis(args)
@@ -70,17 +91,38 @@ def read_norm(at: Cursor, node: Node) -> Norm | None:
 def read_add_norm(at: Cursor, node: Node) -> AddNorm | None:
     """The RMSNorm of a sum of two like tensors that computes ``node``."""
     result = call_of(at, node, "getitem")
-    if result and (args := call_of(at, result["arg0"], "fxsurgery.add_rms_norm")):
+    if result and (args := call_of(at, result["arg0"], ops.add_rms_norm)):
         sums = tuple(results(result["arg0"], 1))
         return AddNorm(**args, sums=sums) if result["arg1"] == 0 else None
     norm = read_norm(at, node)
-    add = norm and call_of(at, norm.x, "add")
-    if not (norm and add and add["alpha"] == 1 and is_tensor(add["other"])):
+    added = norm and read_sum(at, norm.x)
+    if not (norm and added and added[2] is at.graph.source(norm.x)):
+        return None
+    return AddNorm(*added[:2], norm.weight, norm.eps, norm.gain, (added[2],))
+
+
+def read_norm_of_heads(at: Cursor, node: Node) -> tuple[Norm | None, bool]:
+    """An RMSNorm that our kernels can take, and whether the heads are brought forward after it."""
+    args = call_of(at, node, "permute")
+    is_before = bool(args and list(args["dims"]) == [0, 2, 1, 3])
+    try:
+        norm = read_norm(at, at.graph.source(args["self"] if args and is_before else node))
+    except Refused:
+        return None, False  # It stays outside, and fuse_rms_norm says why.
+    fits = norm and ops.rms_norm.unfit(*map(at.value, norm)) is None
+    return norm if norm and fits and dtype_of(norm.x) == dtype_of(node) else None, is_before
+
+
+def read_sum(at: Cursor, node: Node) -> tuple[Node, Node, Node] | None:
+    """Two like tensors, and their sum, of which ``node`` may be a reshape."""
+    total = before_reshapes(at, node, same_rows=True)
+    add = call_of(at, total, "add")
+    if not (add and add["alpha"] == 1 and is_tensor(add["other"])):
         return None
     x, residual = at.graph.source(add["self"]), at.graph.source(add["other"])
-    if rows_unfit(x=at.value(x), residual=at.value(residual)):
+    if check_rows(x=at.value(x), residual=at.value(residual)):
         return None  # A broadcast bias or position table is no residual.
-    return AddNorm(x, residual, norm.weight, norm.eps, norm.gain, (at.graph.source(norm.x),))
+    return x, residual, total
 
 
 def require_last_axis(args: dict[str, Any]) -> None:
@@ -118,8 +160,7 @@ def _normalised(at: Cursor, node: Node, dtype: torch.dtype) -> tuple[Node, float
         exact = quotient.get("rounding_mode") is None
         ways.append((quotient["self"], call_of(at, quotient["other"], "sqrt") if exact else None))
     for values, root in ways:
-        spellings = (mean_of_powers, mean_of_squares, mean_of_products)
-        if not (root and (found := first_match(at, root["self"], spellings))):
+        if not (root and (found := match_or_refuse(at, root["self"], mean_square))):
             continue
         # T5 widens only the copy that it squares; Llama multiplies the wide copy too.
         x = before_widening(at, values)
@@ -133,3 +174,23 @@ def _normalised(at: Cursor, node: Node, dtype: torch.dtype) -> tuple[Node, float
             if dtype_of(candidate) == dtype:
                 return candidate, found["eps"]
     return None
+
+
+def _added_then_normed(
+    op: CustomOp, shape: Any, x: Tensor, residual: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    """In a replacement: the norm in the shape that it had, and the sum."""
+    normed, total = call_if_fit(op, x, residual, *options)
+    return normed if shape is None else normed.reshape(shape), total
+
+
+def with_its_sum(at: Cursor, op: CustomOp, x: Node, *options: Any) -> Proposal | None:
+    """For a norm at the cursor whose input ``x`` is a sum, or a reshape of one."""
+    if (added := read_sum(at, x)) is None:
+        return None
+    sizes = [size if isinstance(size, int) else -1 for size in at.value(x).shape]
+    same = same_shape(at.value(x).shape, at.value(added[2]).shape)
+    if sizes.count(-1) > 1 and not same:
+        return None
+    operands = None if same else sizes, *added[:2], *options
+    return at.replace(_added_then_normed, op, *operands, outputs=[at.node, added[2]])

@@ -1,0 +1,1 @@
+"""What several passes read from a graph."""

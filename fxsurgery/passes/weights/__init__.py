@@ -1,0 +1,1 @@
+"""Weight-only quantisation: the grids, the products that it applies to, and calibration."""

@@ -1,0 +1,65 @@
+"""A model on the meta device is split first, and then reads its parts."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fxsurgery as fxs
+from fxsurgery import passes
+from fxsurgery.parallel.weights import by_key
+from tests.parallel.models import Attention, example, share
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = Attention(4, 2).eval()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        empty = Attention(4, 2).eval()
+    return model, fxs.Surgery(empty, (example().to("meta"),)), tmp_path
+
+
+def test_a_rank_reads_what_it_would_have_cut_and_takes_later_steps_on_that(saved):
+    model, empty, folder = saved
+    cut, s = (share(each.entries, 1, 2) for each in (fxs.Surgery(model, (example(),)), empty))
+    for each in (cut, s):
+        assert each.apply(passes.cleanup).matches
+    loaded = s.with_weights(folder)
+    assert [step.name for step in loaded.steps] == ["cleanup"]
+    found, expected = by_key(loaded.entries), by_key(cut.entries)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert all(each.untyped_storage().nbytes() == each.nbytes for each in found.values())
+
+
+def test_a_whole_model_is_read_too(saved):
+    model, empty, folder = saved
+    torch.testing.assert_close(empty.with_weights(folder).module()(example()), model(example()))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("out.bias"), "has no out.bias"),
+        (lambda state: state.update({"out.weight": torch.ones(24, 32)}), r"shape \[24, 32\]"),
+        (lambda state: state.update({"out.bias": torch.ones(24).char()}), "not quantised"),
+    ],
+)
+def test_files_that_do_not_fit_are_refused(saved, change, message):
+    model, s, folder = saved
+    change(state := model.state_dict())
+    save_file(state, folder / "model.safetensors")
+    s.apply(passes.tensor_parallel(ranks=2))
+    with pytest.raises(fxs.SurgeryError, match=message):
+        s.with_weights(folder)
+
+
+def test_bad_arguments_are_refused(saved):
+    model, s, folder = saved
+    (folder / "cut.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
+    for path, message in (("cut.safetensors", "Cannot read"), ("none", "no safetensors file")):
+        with pytest.raises(fxs.SurgeryError, match=message):
+            s.with_weights(folder / path)
+    with pytest.raises(fxs.SurgeryError, match="no device"):
+        s.with_weights(folder, device="gpu")
+    with pytest.raises(fxs.SurgeryError, match="has its weights"):
+        fxs.Surgery(model, (example(),)).with_weights(folder)
