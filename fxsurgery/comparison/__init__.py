@@ -1,0 +1,1 @@
+"""Two programs that share no history, and the first place where they differ."""

@@ -1,0 +1,1 @@
+"""Check each rewritten site, and the whole program, against float64."""
