@@ -19,8 +19,8 @@ from fxsurgery.export.preparing import (
     with_plain_outputs,
 )
 from fxsurgery.ir import compiler_shims, graphs, nodes, shims
+from fxsurgery.ir.custom_op import CustomOp, custom_op_of
 from fxsurgery.ir.program import Program
-from fxsurgery.ops.custom_op import CustomOp, custom_op_for
 
 # Precompiling the headers takes longer than the one compilation that they would serve.
 _OPTIONS = {"aot_inductor.package": True, "aot_inductor.precompile_headers": False}
@@ -42,7 +42,7 @@ def expose_kernels(module: GraphModule, mode: shims.FakeTensorMode) -> None:
     """Swap each custom op for its launcher, so that the compiler's tracing meets the launches."""
     for _, nested in graphs.nested_graphs(module):
         for node in nested.graph.nodes:
-            op = custom_op_for(nodes.operator_of(node))
+            op = custom_op_of(node)
             if op is not None:
                 writes = nodes.is_functionalised(node)
                 named = node.kwargs if writes else nodes.arguments(node)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import itertools
 import os
 import subprocess
 import sys
@@ -9,27 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.export.graph_signature import OutputKind
 
 from fxsurgery.errors import ExportError
 from fxsurgery.export import portable as inlining
 from fxsurgery.export.preparing import example_call, require_plain_inputs
 from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.calling import skeleton
+from fxsurgery.ir.paths import leaves_with_path
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
-from fxsurgery.measure import running
-from fxsurgery.measure.compare import Truth, identical
-from fxsurgery.measure.float64 import Float64
-from fxsurgery.measure.outputs import mismatch
+from fxsurgery.runtime import running
+from fxsurgery.verify.float64 import Float64
+from fxsurgery.verify.other_runtime import TIMES_OWN_ERROR, deviation
+from fxsurgery.verify.unrounded import Unrounded, rounds_activations
 
 _RUNNER = Path(__file__).with_name("fresh_process.py")
-_COMPILED = ("pte", "aoti")
-# Other kernels sum in another order. A file may err this many times as much as the program does,
-# plus the larger of one rounding of the output and what a long, plain float32 sum loses.
-_TIMES_OWN_ERROR = 4
-_LEAST_SLACK, _MOST_SLACK = 1e-5, 2.0**-7
+_TIMES_OWN_LOSS = 2.0
+_COMPILED = ("pte", "aoti", "onnx")
 
 
 class CheckFailed(ExportError):
@@ -58,72 +58,65 @@ def require_checkable(program: Program, kind: str, *, portable: bool) -> None:
         )
 
 
-def check(program: Program, path: Path, kind: str, *, portable: bool) -> None:
+def check(bundle: Bundle, path: Path, kind: str, *, portable: bool) -> None:
     """``path`` lies in a scratch folder, where the inputs and outputs are put too."""
     # What one call writes to buffers shows in the next.
-    calls = 2 if any(name in program.weights for name in program.written.values()) else 1
+    rounds = 2 if any(program.state for program in bundle.values()) else 1
     alone = portable or kind in _COMPILED
-    actual = _run_file(program, path, kind, calls, alone=alone)
-    device = running.choose_device(program, program.device)
+    actual = _run_file(bundle, path, kind, rounds, alone=alone)
+    device = running.choose_device(bundle.first, bundle.first.device)
     with running.measuring_on(device):
-        expected = _run_program(program, running.Runner(device), calls)
+        expected = _run_entries(bundle, running.Runner(device), rounds)
         if len(actual) != len(expected):
             raise _failure(path, f"it gives {len(actual)} outputs, not {len(expected)}")
         named = dict(zip(expected, running.on_device(actual, device), strict=True))
-        problem = mismatch(expected, named)
-        if not problem and not all(map(identical, expected.values(), named.values())):
-            truth = _run_program(program, Float64(device), calls)
-            problems = (_excess(name, named[name], expected[name], truth[name]) for name in named)
-            problem = next(filter(None, problems), "")
+        truth: running.Runner = Float64(device)
+        times = TIMES_OWN_ERROR
+        if any(map(rounds_activations, bundle.values())):
+            # Integer kernels round a value here and there to the next code, and later layers carry
+            # that on. It is right if it loses about as much as the program's own rounding does.
+            weights = {name: None for program in bundle.values() for name in program.constants}
+            truth, times = Unrounded(device, weights), _TIMES_OWN_LOSS
+        problem = deviation(named, expected, lambda: _run_entries(bundle, truth, rounds), times)
     if problem:
         raise _failure(path, problem)
 
 
-def _excess(name: str, actual: Any, expected: Any, exact: Any) -> str:
-    if identical(actual, expected):
-        return ""
-    same_shape = getattr(exact, "shape", None) == getattr(expected, "shape", None)
-    truth = Truth(exact if same_shape else expected)
-    floating = isinstance(expected, Tensor) and expected.is_floating_point()
-    rounding = torch.finfo(expected.dtype).eps if floating else 0.0
-    slack = min(max(rounding, _LEAST_SLACK), _MOST_SLACK)
-    error, own = truth.distance(actual).l2, truth.distance(expected).l2
-    if error <= _TIMES_OWN_ERROR * own + slack:
-        return ""
-    return (
-        f"{name} has a relative error of {error:.1e} against float64, where the program's is "
-        f"{own:.1e}; it has {truth.worst_place(actual)}"
-    )
-
-
-def _run_program(program: Program, runner: running.Runner, calls: int) -> dict[str, Any]:
-    leaves = pytree.tree_leaves_with_path(skeleton(program.calling.out_spec))
-    places = [node.name for node in graphs.placeholders(program.graph)]
-    outputs, state = {}, dict[str, Any]()
-    for call in range(calls):
+def _run_entries(bundle: Bundle, runner: running.Runner, rounds: int) -> dict[str, Any]:
+    outputs, state = {}, dict[Any, Any]()
+    for again, program in itertools.product(range(rounds), bundle.values()):
+        keys = {name: spec.target for name, spec in program.input_specs.items() if spec.target}
         given = running.arguments_for(program, example_call(program), runner.device)
-        arguments = [state.get(name, value) for name, value in zip(places, given, strict=True)]
+        places = zip(graphs.placeholders(program.graph), given, strict=True)
+        arguments = [state.get(keys.get(node.name), value) for node, value in places]
         with running.same_random_state(runner.device):
             results = runner.run(program.graph_module, arguments)
-        state = {name: results[i] for i, name in program.written.items() if name in program.weights}
+        state |= {keys[name]: results[i] for i, name in program.written.items() if name in keys}
         specs = zip(program.output_specs, results, strict=True)
         returned = [value for spec, value in specs if spec.kind == OutputKind.USER_OUTPUT]
-        for (keys, _), value in zip(leaves, returned, strict=True):
-            outputs[f"output{pytree.keystr(keys)}{' of the second call' * call}"] = value
+        leaves = leaves_with_path(skeleton(program.calling.out_spec))
+        which = f" of {program.entry}" * (len(bundle) > 1) + " of the second call" * again
+        for (path, _), value in zip(leaves, returned, strict=True):
+            outputs[f"output{pytree.keystr(path)}{which}"] = value
     return outputs
 
 
-def _run_file(program: Program, path: Path, kind: str, calls: int, *, alone: bool) -> list[Any]:
+def _run_file(bundle: Bundle, path: Path, kind: str, rounds: int, *, alone: bool) -> list[Any]:
     task = {
         "kind": kind,
         "path": str(path),
-        "inputs": example_call(program),
-        "calls": calls,
+        "inputs": {entry: example_call(program) for entry, program in bundle.items()},
+        "rounds": rounds,
         "alone": alone,
-        "written_inputs": sum(name not in program.weights for name in program.written.values()),
+        "written_inputs": {
+            entry: sum(name not in program.weights for name in program.written.values())
+            for entry, program in bundle.items()
+        },
     }
     exchange = path.with_suffix(".exchange")
-    torch.save(task, exchange)
+    serialized = io.BytesIO()
+    torch.save(task, serialized)
+    exchange.write_bytes(serialized.getbuffer())  # A full disk is then an OSError.
     done = subprocess.run(
         [sys.executable, "-P", "-B", _RUNNER, exchange],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import shutil
 import tempfile
 import warnings
@@ -12,20 +13,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-import torch
-
+from fxsurgery.capture import pt2
+from fxsurgery.capture.pt2 import Outputs
 from fxsurgery.errors import ExportError, SurgeryError, SurgeryWarning, first_line
-from fxsurgery.export import aoti, checking, pte, source
-from fxsurgery.export.portable import made_portable
+from fxsurgery.export import aoti, checking, onnx_file, pte, source
+from fxsurgery.export.portable import made_portable, without_flex_attention
 from fxsurgery.export.preparing import require_resolved_weights, with_plain_outputs
 from fxsurgery.export.pte import to_edge
-from fxsurgery.ir import guards
+from fxsurgery.export.writing import archive_file
+from fxsurgery.ir import dim_names, guards
+from fxsurgery.ir.bundle import Bundle
+from fxsurgery.ir.lock import tracing_lock
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.pt2 import Outputs
+from fxsurgery.progress import checkpoint
 
-__all__ = ["Backend", "format_of", "save", "to_edge", "write_whole"]
+__all__ = ["Backend", "format_of", "made_portable", "save", "to_edge", "write_whole"]
 
-Backend = Literal["xnnpack", "aotinductor"]
+Backend = Literal["xnnpack", "aotinductor", "compressed-tensors"]
 
 _FORMATS = {
     (".pt2", None): "pt2",
@@ -33,18 +37,20 @@ _FORMATS = {
     (".pte", None): "pte",
     (".pte", "xnnpack"): "pte",
     (".py", None): "source",
+    (".onnx", None): "onnx",
 }
+_ONE_ENTRY = {"aoti": "An AOTInductor package", "source": "A .py file", "onnx": "An .onnx file"}
 
 
 def save(
-    program: Program,
+    given: Program | Bundle,
     path: str | os.PathLike[str],
     *,
     portable: bool = False,
     check: bool | None = None,
     backend: Backend | None = None,
 ) -> Path:
-    """Write ``.pt2``, ``.pte``, or ``.py`` with ``.safetensors``. A failure changes no file.
+    """Write ``.pt2``, ``.pte``, ``.onnx``, or ``.py`` with ``.safetensors``, whole or not at all.
 
     ``portable`` leaves only PyTorch's own operators. ``check`` first runs the new file in a
     fresh process and compares its outputs, by default for XNNPACK only.
@@ -53,47 +59,63 @@ def save(
     """
     path = Path(path)
     kind = format_of(path, backend)
-    if program.dialect.name == "edge" and kind != "pte":
-        raise ExportError(
-            f"A {path.suffix} file cannot hold edge operators. Save a .pte, use "
-            "executorch.exir.save(s.exported(), path), or operate on the ATen program."
-        )
-    require_resolved_weights(program)
-    if check:
-        checking.require_checkable(program, kind, portable=portable)
-    elif check is None and backend == "xnnpack":
-        check = _can_check_delegate(program)
-    if program.guards and kind in ("pte", "aoti"):
-        _warn_of_guards(program, path)
+    bundle = Bundle.of(given)
+    if kind in _ONE_ENTRY:
+        bundle.sole(_ONE_ENTRY[kind])
+    for program in bundle.values():
+        if program.dialect.name == "edge" and kind != "pte":
+            raise ExportError(
+                f"A {path.suffix} file cannot hold edge operators. Save a .pte, use "
+                "executorch.exir.save(s.exported(), path), or operate on the ATen program."
+            )
+        require_resolved_weights(program)
+        if kind == "onnx":
+            onnx_file.require_writable(program, check=bool(check))
+        if check:
+            checking.require_checkable(program, kind, portable=portable or kind == "onnx")
+        if program.guards and kind in ("pte", "aoti", "onnx"):
+            _warn_of_guards(program, path)
+    if kind == "onnx":
+        bundle = Bundle([onnx_file.with_named_tensors(bundle.first)])
+    if check is None and backend == "xnnpack":
+        check = _can_check_delegate(bundle)
     with _replacing(path) as scratch:
         if kind == "source":
             weights = scratch.with_suffix(".safetensors")
             final_weights = path.resolve().with_suffix(".safetensors")
             source.require_replaceable(path, final_weights)
-        written = made_portable(program) if portable and kind != "pte" else program
+        inline = portable and kind not in ("pte", "onnx")
+        written = Bundle(map(made_portable, bundle.values())) if inline else bundle
         try:
-            if kind == "pte":
-                pte.write(written, scratch, xnnpack=backend == "xnnpack")
-            elif kind == "aoti":
-                aoti.write(written, scratch)
-            elif kind == "source":
-                source.write(written, scratch, weights)
-            else:
-                _write_pt2(written if portable else with_plain_outputs(written, Outputs), scratch)
+            with tracing_lock():
+                if kind == "pte":
+                    pte.write(written, scratch, xnnpack=backend == "xnnpack")
+                elif kind == "aoti":
+                    aoti.write(written.first, scratch)
+                elif kind == "onnx":
+                    onnx_file.write(written.first, scratch)
+                elif kind == "source":
+                    source.write(written.first, scratch, weights)
+                else:
+                    _write_pt2(written, scratch, portable=portable)
         except (SurgeryError, OSError):
             raise
         except Exception as error:
-            raise _unwritten(program, path, error.__cause__ or error) from error
+            raise _unwritten(bundle.first, path, error.__cause__ or error) from error
         if check:
-            checking.check(program, scratch, kind, portable=portable)
+            checking.check(bundle, scratch, kind, portable=portable)
+        checkpoint()  # The last: source and weights are replaced together.
         if kind == "source":
             _move(weights, final_weights)
+        elif (beside := onnx_file.weights_beside(scratch)).exists():
+            _move(beside, path.resolve().with_name(beside.name))
     return path
 
 
-def _can_check_delegate(program: Program) -> bool:
+def _can_check_delegate(bundle: Bundle) -> bool:
     try:
-        checking.require_checkable(program, "pte", portable=False)
+        for program in bundle.values():
+            checking.require_checkable(program, "pte", portable=False)
     except SurgeryError as error:
         warnings.warn(
             f"XNNPACK computes some operators wrongly, and this file cannot be checked: {error} "
@@ -119,13 +141,15 @@ def write_whole(path: str | os.PathLike[str], content: bytes) -> Path:
     """Write a file. A failure leaves an old one whole."""
     with _replacing(path) as scratch:
         scratch.write_bytes(content)
+        checkpoint()
     return Path(path)
 
 
 @contextmanager
 def _replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a scratch path that becomes ``path`` only if the block finishes."""
-    name, path = Path(path).name, Path(path).resolve()
+    name = Path(path).stem + Path(path).suffix.lower()  # PyTorch's writers insist on ".pt2".
+    path = Path(path).resolve()
     try:
         if path.is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -148,29 +172,40 @@ def _move(new: Path, path: Path) -> None:
 
 
 def format_of(path: Path, backend: str | None = None) -> str:
-    if (path.suffix, None) not in _FORMATS:
+    suffix = path.suffix.lower()
+    if (suffix, None) not in _FORMATS:
         raise ExportError(
             f"Cannot tell the format of {path}: end its name with .pt2, .pte or .py, "
-            "or with .html for a report."
+            "with .onnx, or with .html for a report."
         )
-    if not isinstance(backend, str | None) or (path.suffix, backend) not in _FORMATS:
+    if not isinstance(backend, str | None) or (suffix, backend) not in _FORMATS:
         raise ExportError(
             f"A {path.suffix} file has no backend {backend!r}. Leave it out, or pass 'xnnpack' "
             "with a .pte or 'aotinductor' with a .pt2."
         )
-    return _FORMATS[path.suffix, backend]
+    return _FORMATS[suffix, backend]
 
 
 def _unwritten(program: Program, path: Path, cause: BaseException) -> ExportError:
     advice = "Try another format; s.module() and s.exported() still work in this process."
     if "out of memory" in str(cause):
         advice = "Free some of the GPU's memory, or capture the model with smaller example inputs."
+    elif re.search("No space left|File too large|quota exceeded", str(cause)):
+        advice = "Choose a file in a folder that has room."
     return ExportError(
         f"{program.name} could not be written as {path.name} ({first_line(cause)}). "
         f"No file has changed. {advice}"
     )
 
 
-def _write_pt2(program: Program, path: Path) -> None:
-    with open(path, "wb") as file:
-        torch.export.save(program.exported(), file)
+def _write_pt2(bundle: Bundle, path: Path, *, portable: bool) -> None:
+    bundle = Bundle(map(without_flex_attention, bundle.values()))
+    programs = {
+        entry: (program if portable else with_plain_outputs(program, Outputs)).exported()
+        for entry, program in bundle.items()
+    }
+    for exported in programs.values():
+        dim_names.store(exported.graph_module)
+    with archive_file(path) as file:
+        # PyTorch alone needs each entry whole.
+        pt2.save(file, programs, bundle.first.generation, share=not portable)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from fxsurgery.errors import ExportError
 from fxsurgery.export.preparing import (
@@ -14,13 +14,13 @@ from fxsurgery.export.preparing import (
     require_plain_weights,
     with_plain_outputs,
 )
-from fxsurgery.ir import nodes, shims
+from fxsurgery.ir import compiler_shims, functional, graphs, nodes, shims
+from fxsurgery.ir.custom_op import CustomOp, custom_op_for, custom_op_of
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import OpOverload, pytree
-from fxsurgery.ops.custom_op import CustomOp, custom_op_for
 from fxsurgery.rewrite import Cursor, Pass, Proposal, Rule, rule, search
 from fxsurgery.rewrite.passes import as_pass
-from fxsurgery.rewrite.step import rewrite
+from fxsurgery.rewrite.rewriting import rewrite
 
 
 def made_portable(program: Program) -> Program:
@@ -36,7 +36,14 @@ def made_portable(program: Program) -> Program:
 
 
 def with_references(program: Program) -> Program:
+    program = without_flex_attention(program)
     return applied_everywhere(inline_reference, program) if custom_calls(program) else program
+
+
+def without_flex_attention(program: Program) -> Program:
+    """PyTorch cannot serialise that operator, so a file holds what it computes."""
+    found = any(nodes.op_name(node) == "flex_attention" for node in program.names)
+    return applied_everywhere(inline_flex_attention, program) if found else program
 
 
 def applied_everywhere(action: Pass | Rule, program: Program) -> Program:
@@ -53,14 +60,14 @@ def applied_everywhere(action: Pass | Rule, program: Program) -> Program:
 
 def custom_calls(program: Program) -> dict[Node, CustomOp]:
     """The calls of operators that have a reference: ours, and users' ``triton_kernel`` ones."""
-    found = {node: custom_op_for(nodes.operator_of(node)) for node in program.names}
+    found = {node: custom_op_of(node) for node in program.names}
     return {node: op for node, op in found.items() if op is not None}
 
 
 def users_kernels(program: Program) -> list[str]:
     """The names of the ``triton_kernel`` operators, which importing fxsurgery does not define."""
     ops = custom_calls(program).values()
-    return sorted({op.name for op in ops if op.overload.namespace != "fxsurgery"})
+    return sorted({op.name for op in ops if not op.is_built_in})
 
 
 def foreign_operators(program: Program) -> list[str]:
@@ -79,12 +86,22 @@ def foreign_operators(program: Program) -> list[str]:
 
 @rule(root="*")
 def inline_reference(at: Cursor) -> Proposal | None:
-    op = custom_op_for(nodes.operator_of(at.node))
+    op = custom_op_of(at.node)
     if op is None:
         return None
     if nodes.is_functionalised(at.node):
         return at.replace(call_on_copies, op, op.reference, dict(at.node.kwargs))
     return at.replace(_call_reference, op, at.args)
+
+
+@rule(root="*")
+def inline_flex_attention(at: Cursor) -> Proposal | None:
+    if nodes.op_name(at.node) != "flex_attention":
+        return None
+    operands: Any = map_arg(
+        at.node.args, lambda n: graphs.attribute(n) if n.op == "get_attr" else n
+    )
+    return at.replace(compiler_shims.unfused_flex_attention, *operands)
 
 
 def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
@@ -99,33 +116,15 @@ def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
 
 
 def call_by_schema(op: CustomOp, function: Callable[..., Any], named: Mapping[str, Any]) -> Any:
-    given = [argument for argument in shims.schema(op.overload).arguments if argument.name in named]
-    return function(
-        *(named[argument.name] for argument in given if not argument.kwarg_only),
-        **{argument.name: named[argument.name] for argument in given if argument.kwarg_only},
-    )
+    args, kwargs = nodes.as_call(op.overload, named)
+    return function(*args, **kwargs)
 
 
 def call_on_copies(
     op: CustomOp, function: Callable[..., Any], wrapped: Mapping[str, Any]
 ) -> tuple[Any, ...]:
     """What ``auto_functionalized`` gives for an op that writes, with ``function`` in its place."""
-    named = dict(wrapped)
-    copies = [base.clone() for base in named.get("_all_bases", ())]
-    for argument in shims.schema(op.overload).arguments:
-        name = argument.name
-        if argument.alias_info is None or not argument.alias_info.is_write:
-            continue
-        if name in named:
-            named[name] = named[name].clone()
-            copies.append(named[name])
-            continue
-        view = {key.removeprefix(f"_{name}_"): value for key, value in wrapped.items()}
-        base = copies[view["base_index"]]
-        if "storage_offset" in view:
-            base = base.as_strided(view["size"], view["stride"], view["storage_offset"])
-        elif "slice_dim" in view:
-            start, end = view["slice_start"], view["slice_end"]
-            base = base.narrow(view["slice_dim"], start, end - start)
-        named[name] = base
-    return (call_by_schema(op, function, named), *copies)
+    bases, operands = functional.written_operands(op.overload, wrapped)
+    copies = [base.clone() for base in bases]
+    views = {name: written.of(copies[written.base]) for name, written in operands.items()}
+    return (call_by_schema(op, function, {**wrapped, **views}), *copies)

@@ -13,13 +13,14 @@ from torch.export import ExportedProgram
 from fxsurgery.errors import ExportError
 from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.calling import Inputs, skeleton
+from fxsurgery.ir.paths import leaves_with_path
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
 
 def children(container: Any) -> list[tuple[Any, Any]]:
     """One level of a nested structure, as pairs of pytree key and value."""
-    found = pytree.tree_leaves_with_path(container, is_leaf=lambda value: value is not container)
+    found = leaves_with_path(container, is_leaf=lambda value: value is not container)
     return [(key, value) for (key,), value in found]
 
 

@@ -15,9 +15,9 @@ from fxsurgery.export import portable
 from fxsurgery.export.preparing import children, require_plain_weights, with_plain_outputs
 from fxsurgery.ir import guards, nodes
 from fxsurgery.ir.calling import skeleton
+from fxsurgery.ir.printer import Code, Printer, comment, is_name
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
-from fxsurgery.ir.statements import Code, Printer, comment, is_name
 
 # It opens the docstring of the source, and the metadata that opens a safetensors header.
 _MARK = "A model written out by fxsurgery."

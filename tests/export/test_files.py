@@ -79,7 +79,7 @@ def test_what_cannot_be_checked_is_refused(make, name, message, tmp_path):
 @pytest.mark.parametrize(
     ("name", "backend", "message"),
     [
-        ("m.onnx", None, r"end its name with \.pt2, \.pte or \.py"),
+        ("m.gguf", None, r"end its name with \.pt2, \.pte or \.py"),
         ("m.pt2", "xnnpack", "'xnnpack' with a .pte"),
         ("m.pte", "vulkan", "no backend 'vulkan'"),
         ("m.py", ["xnnpack"], "no backend"),

@@ -93,3 +93,12 @@ def test_an_input_class_is_refused_by_name(tmp_path):
     s = fxs.Surgery(lambda pair: pair.high - pair.low, (Pair(torch.ones(2), torch.ones(2)),))
     with pytest.raises(fxs.ExportError, match="takes a Pair"):
         s.save(tmp_path / "m.pt2", portable=True)
+
+
+def test_a_portable_exported_program_has_only_pytorchs_operators():
+    x = torch.randn(2, 8)
+    s = fxs.Surgery(lambda x: torch.nn.functional.silu(x) * x, x)
+    assert s.apply(fxs.passes.replace_with_triton).matches
+    portable = s.exported(portable=True)
+    assert custom_calls(s.program) and not custom_calls(fxs.Surgery(portable).program)
+    torch.testing.assert_close(portable.module()(x), torch.nn.functional.silu(x) * x)

@@ -79,7 +79,7 @@ def test_a_channels_last_example_is_checked_in_its_own_layout(tmp_path):
     conv = torch.nn.Conv2d(3, 2, 2).eval()
     x = torch.randn(1, 3, 4, 4).to(memory_format=torch.channels_last)
     path = fxs.Surgery(conv, (x,)).save(tmp_path / "m.pte")
-    assert_same(load_pte(str(path), 0)(x), conv(x))
+    assert_same(load_pte(str(path), {"forward": 0})["forward"](x), conv(x))
 
 
 def unbounded():
@@ -116,3 +116,93 @@ def test_a_delegated_file_that_cannot_be_checked_says_so(tmp_path):
     s = fxs.Surgery(lambda x: x + torch.rand(3), (torch.ones(3),))
     with pytest.warns(fxs.SurgeryWarning, match="cannot be checked: rand draws"):
         s.save(tmp_path / "m.pte", backend="xnnpack")
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def mixed(x):
+    shifted = torch.where(x > 0, x + 1, 0.0) * torch.arange(3.0).view(3, 1, 1)
+    moved = x.permute(0, 2, 3, 1).view(-1, 3) + 1
+    return shifted, moved, torch.cat([x, x], 1), x.softmax(1)[:, 1:], x.mul_(2)
+
+
+def convolution():
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)
+    return torch.nn.Sequential(*layers).eval().to(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("make", "layout", "as_edge", "backend"),
+    [
+        (lambda: lambda x: x + 1, channels_last, False, None),
+        (lambda: lambda x: x + 1, channels_last, True, None),
+        (lambda: mixed, channels_last, False, None),
+        (lambda: lambda x: channels_last(x) * 2 + 1, torch.clone, False, None),
+        (convolution, torch.clone, False, None),
+        (lambda: convolution()[0], channels_last, False, "xnnpack"),
+    ],
+)
+def test_channels_last_tensors(make, layout, as_edge, backend, tmp_path):
+    from fxsurgery.export.fresh_process import load_pte
+
+    model, x = make(), layout(torch.randn(2, 3, 4, 5))
+    s = fxs.Surgery(model, (x,))
+    s = fxs.Surgery(s.to_edge()) if as_edge else s
+    path = s.save(tmp_path / "m.pte", backend=backend, check=False)
+    run = load_pte(str(path), {"forward": int(model is mixed)})["forward"]
+    assert_same(run(x.clone()), model(x.clone()))
+
+
+@pytest.mark.parametrize("write", [lambda w, x: w.add_(x), lambda w, x: w.copy_(x * w)])
+def test_written_state_that_requires_grad(write, tmp_path):
+    from fxsurgery.export.fresh_process import load_pte
+
+    class Running(torch.nn.Linear):
+        def forward(self, x):
+            write(self.bias.detach(), x)
+            return super().forward(x)
+
+    model, x = Running(4, 4).eval(), torch.randn(4)
+    path = fxs.Surgery(model, (x,)).save(tmp_path / "m.pte")
+    run = load_pte(str(path), {"forward": 0})["forward"]
+    for _ in range(3):
+        assert_same(run(x), model(x))
+
+
+def test_channels_last_state(tmp_path):
+    from fxsurgery.export.fresh_process import load_pte
+
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", channels_last(torch.randn(2, 3, 4, 5)))
+
+        def forward(self, x):
+            return self.total.add_(x) + 1
+
+    model, x = Total().eval(), torch.randn(2, 3, 4, 5)
+    path = fxs.Surgery(model, (x,)).save(tmp_path / "m.pte", check=False)
+    run = load_pte(str(path), {"forward": 0})["forward"]
+    for _ in range(2):
+        assert_same(run(x), model(x))
+
+
+def test_one_convolution_under_two_batch_norms(tmp_path):
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv2d(3, 4, 1)
+            self.norms = torch.nn.ModuleList(torch.nn.BatchNorm2d(4) for _ in range(2))
+            self.norms[1].running_mean.fill_(1.0)
+
+        def forward(self, x):
+            return self.norms[0](self.conv(x)), self.norms[1](self.conv(x + 1))
+
+    from executorch.runtime import Runtime
+
+    model, x = Twice().eval(), torch.randn(1, 3, 4, 4)
+    path = fxs.Surgery(model, x).save(tmp_path / "m.pte", backend="xnnpack", check=False)
+    results = Runtime.get().load_program(path).load_method("forward").execute([x])
+    torch.testing.assert_close(tuple(results), model(x))

@@ -10,7 +10,7 @@ import torch
 
 import fxsurgery as fxs
 from fxsurgery import Recipe, RecipeError
-from fxsurgery.export.recipe import MAX_BYTES, MAX_DEPTH, MAX_STEPS
+from fxsurgery.recipes.recipe import MAX_BYTES, MAX_DEPTH, MAX_STEPS
 
 FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "recipe-v1.json"
 TEXT = FORMAT_1.read_text(encoding="utf-8")

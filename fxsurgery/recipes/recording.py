@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from fxsurgery.errors import RecipeError
-from fxsurgery.export.recipe import Entry, Recipe
-from fxsurgery.export.recipe_values import encode, matches_in, name_node, rank
-from fxsurgery.export.script import is_built_in
 from fxsurgery.ir.program import Program
+from fxsurgery.recipes.recipe import Recipe, Record
+from fxsurgery.recipes.script import is_built_in
+from fxsurgery.recipes.values import encode, matches_in, name_node, rank
 from fxsurgery.rewrite import Match, Pass, Rule, Step
-from fxsurgery.rewrite.parameters import name_of
+from fxsurgery.rewrite.passes import holds_tensors
+from fxsurgery.rewrite.patterns.parameters import name_of
 
 
-def record(steps: Sequence[Step]) -> Recipe:
+def recipe_of(steps: Sequence[Step]) -> Recipe:
     names = _Names()
-    return Recipe([_entry(step, names) for step in steps])
+    return Recipe([_record(step, names) for step in steps])
 
 
 def default_name(thing: Any) -> str:
@@ -31,8 +32,8 @@ class _Names:
     def __init__(self) -> None:
         self._owners: dict[str, Any] = {}
 
-    def __call__(self, thing: Any) -> str:
-        stem, owner = default_name(thing), _identity(thing)
+    def __call__(self, thing: Any, stem: str = "") -> str:
+        stem, owner = stem or default_name(thing), _identity(thing)
         names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
         return next(name for name in names if self._owners.setdefault(name, owner) is owner)
 
@@ -45,34 +46,42 @@ def _identity(thing: Any) -> Any:
     return thing.rules[0] if wraps_rule else thing.build
 
 
-def _entry(step: Step, names: _Names) -> Entry:
+def _record(step: Step, names: _Names) -> Record:
     if isinstance(step.action, Pass):
-        return _pass_entry(step, names)
+        return _pass_record(step, names)
     if isinstance(step.action, str):
-        return _edit_entry(step, names)
+        return _edit_record(step, names)
     return {"foreign": names(step.action), **step.arguments}
 
 
-def _pass_entry(step: Step, names: _Names) -> Entry:
+def _pass_record(step: Step, names: _Names) -> Record:
     parts = [_part(each, step.before, names) for each in step.action.parts or [step.action]]
-    entry = {**({"passes": parts} if step.action.parts else parts[0]), "rules": list(step.rules)}
+    record = {**({"passes": parts} if step.action.parts else parts[0]), "rules": list(step.rules)}
     if "at" in step.arguments:
-        return {**entry, "at": [_site(match, step.before) for match in step.matches]}
-    return {**entry, **step.arguments, "sites": len(step.matches)}
+        sites = [_site(match, step.ends[0][match.entry]) for match in step.matches]
+        if len(step.parts) > 1:
+            sites = [
+                {**site, "entry": m.entry} for site, m in zip(sites, step.matches, strict=True)
+            ]
+        return {**record, **step.arguments, "at": sites}
+    return {**record, **step.arguments, "sites": len(step.matches)}
 
 
-def _part(part: Pass, program: Program, names: _Names) -> Entry:
+def _part(part: Pass, program: Program, names: _Names) -> Record:
     built_in = is_built_in(part)
+    data = [name for name, value in part.options.items() if built_in and holds_tensors(value)]
     options = {
         # Built-in passes take lists wherever they take tuples, and lists read better.
         name: encode(list(value) if built_in and type(value) is tuple else value, program, names)
         for name, value in part.options.items()
+        if name not in data
     }
+    options |= {name: {"$given": names(part.options[name], name)} for name in data}
     head = {"pass": part.name} if built_in else {"own": names(part)}
     return {**head, "options": options} if options else head
 
 
-def _site(match: Match, program: Program) -> Entry:
+def _site(match: Match, program: Program) -> Record:
     site = {"rule": match.rule.name, "module": match.module}
     for inner, like in matches_in([match.rule], program, match.module).items():
         roots = [each.root for each in like]
@@ -84,15 +93,15 @@ def _site(match: Match, program: Program) -> Entry:
     )
 
 
-def _edit_entry(step: Step, names: _Names) -> Entry:
-    program, entry = step.before, {"edit": step.action, **step.arguments}
+def _edit_record(step: Step, names: _Names) -> Record:
+    program, record = step.before, {"edit": step.action, **step.arguments}
     for key, value in step.arguments.items():
         if key in ("node", "to"):
-            entry[key] = name_node(program.node(value), program)
+            record[key] = name_node(program.node(value), program)
         elif key == "nodes":
-            entry[key] = [name_node(program.node(name), program) for name in value]
+            record[key] = [name_node(program.node(name), program) for name in value]
         elif key == "function":
-            entry[key] = names(value)
+            record[key] = names(value)
         elif key == "value":
-            entry[key] = encode(value, program, names)
-    return entry
+            record[key] = encode(value, program, names)
+    return record

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from fxsurgery.errors import SurgeryError
 from fxsurgery.ir import compiler_shims, nodes, shims
 from fxsurgery.ir.dialect import Dialect
+from fxsurgery.ir.lock import tracing_lock
 
 GraphPass = Callable[[fx.Graph], None]
 
@@ -28,6 +29,7 @@ def inductor_dialect() -> Dialect:
     )
 
 
+@tracing_lock()
 def traced_to_aten(graph_module: GraphModule, inputs: Sequence[Any]) -> GraphModule | None:
     """Dynamo's graph in the operators that export keeps; None if rules must wait for lowering."""
     # Tracing would lose a custom backward, and autocast would recast the replacements.
@@ -72,19 +74,19 @@ def with_inductor(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Any:
-    patches = {**compiler_shims.inductor_mode_settings(mode), **(options or {})}
+    overrides = {**compiler_shims.inductor_mode_settings(mode), **(options or {})}
     if post_grad is not None:
         hooks = ("post_grad_custom_pre_pass", "post_grad_custom_post_pass")
         free = [
-            hook for hook in hooks if not patches.get(hook, compiler_shims.inductor_setting(hook))
+            hook for hook in hooks if not overrides.get(hook, compiler_shims.inductor_setting(hook))
         ]
         if not free:
             raise SurgeryError(
                 "Both of Inductor's post-grad hooks are taken. Call inductor_pass(...) from one "
                 "of the passes that are there, in place of this backend."
             )
-        patches[free[0]] = post_grad
-    return compiler_shims.compile_with_inductor(graph_module, inputs, patches)
+        overrides[free[0]] = post_grad
+    return compiler_shims.compile_with_inductor(graph_module, inputs, overrides)
 
 
 def without_code_generation(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, get_args
 from fxsurgery import passes
 from fxsurgery.errors import RecipeError, SurgeryError, suggestion
 from fxsurgery.export.files import write_whole
-from fxsurgery.export.recipe_values import TAGS, tag_of
+from fxsurgery.recipes.values import TAGS, tag_of
 from fxsurgery.rewrite.match import counted
 from fxsurgery.rewrite.rules import Accuracy
 
@@ -24,7 +24,7 @@ MAX_BYTES = 4 << 20
 MAX_STEPS = 1000
 MAX_DEPTH = 32
 
-Entry = dict[str, Any]
+Record = dict[str, Any]
 
 _TOO_DEEP = f"It nests deeper than {MAX_DEPTH} levels. Hand such a value in with rules= instead."
 _LINE = 100
@@ -51,7 +51,7 @@ class Recipe:
         self._steps: list[Any] = copy.deepcopy(steps)
 
     @property
-    def steps(self) -> tuple[Entry, ...]:
+    def steps(self) -> tuple[Record, ...]:
         """A copy of the steps, as the file spells them."""
         return tuple(copy.deepcopy(self._steps))
 
@@ -109,7 +109,7 @@ class Recipe:
             return cls.from_json(data)
 
 
-def title(step: Entry) -> str:
+def title(step: Record) -> str:
     if "passes" in step:
         return "+".join(map(title, step["passes"]))
     return next(step[kind] for kind in _KINDS if kind in step)
@@ -124,14 +124,14 @@ def blaming(culprit: str) -> Iterator[None]:
         raise RecipeError(f"{culprit}: {error}") from error
 
 
-def _needs(step: Entry) -> Iterator[str]:
+def _needs(step: Record) -> Iterator[str]:
     for part in step.get("passes", [step]):
         yield from (part[key] for key in ("own", "foreign", "function") if key in part)
         values = [*part.get("options", {}).values(), part.get("value")]
         yield from (value[tag] for tag, value in _tagged(values) if tag == "$given")
 
 
-def _tagged(value: Any) -> Iterator[tuple[str, Entry]]:
+def _tagged(value: Any) -> Iterator[tuple[str, Record]]:
     """Each tagged value, with its tag, before those that it holds."""
     if (tag := tag_of(value)) is not None:
         yield tag, value
@@ -224,7 +224,8 @@ _OBJECT = _Kind("an object", lambda value: isinstance(value, dict))
 _ACCURACY = _Kind('"exact", "rounding" or "lossy"', lambda value: value in get_args(Accuracy))
 
 _KINDS = ("pass", "own", "passes", "foreign", "edit")
-_SCOPE = {"rules": _NAMES, "within": _NAME, "at": _SOME, "sites": _COUNT}
+_ENTRY = {"entry": _NAME}
+_SCOPE = {**_ENTRY, "rules": _NAMES, "within": _NAME, "at": _SOME, "sites": _COUNT}
 _RANK = {"index": _COUNT, "of": _COUNT}
 # For each edit, its required fields and its optional ones.
 _EDITS: dict[str, tuple[dict[str, _Kind], dict[str, _Kind]]] = {
@@ -251,18 +252,18 @@ def _check_json(value: Any, levels: int) -> None:
 
 
 def _check_fields(
-    entry: Any, what: str, required: Mapping[str, _Kind], optional: Mapping[str, _Kind] = {}
+    record: Any, what: str, required: Mapping[str, _Kind], optional: Mapping[str, _Kind] = {}
 ) -> None:
-    if not isinstance(entry, dict):
-        raise RecipeError(f"Expected {what}, in braces, but found {_shown(entry)}.")
+    if not isinstance(record, dict):
+        raise RecipeError(f"Expected {what}, in braces, but found {_shown(record)}.")
     # JSON has no comments, so any object of the format may carry one as a field.
     fields = {**required, **optional, "comment": _ANY}
-    for key, value in entry.items():
+    for key, value in record.items():
         _check_known(key, fields, f"is no field of {what}")
         if not fields[key].fits(value):
             raise RecipeError(f'"{key}" must be {fields[key].described}, not {_shown(value)}.')
     for key, kind in required.items():
-        if key not in entry:
+        if key not in record:
             raise RecipeError(f'"{key}" is missing from {what}. Add it, as {kind.described}.')
 
 
@@ -273,13 +274,13 @@ def _check_known(word: Any, known: Collection[str], complaint: str, advice: str 
         raise RecipeError(f"{_shown(word)} {complaint}.{near or choices}{advice}")
 
 
-def _kind_of(entry: Any, kinds: Collection[str]) -> str:
-    present = [kind for kind in kinds if kind in entry] if isinstance(entry, dict) else []
+def _kind_of(record: Any, kinds: Collection[str]) -> str:
+    present = [kind for kind in kinds if kind in record] if isinstance(record, dict) else []
     if len(present) != 1:
-        found = ", ".join(map(_shown, entry)) if isinstance(entry, dict) else ""
+        found = ", ".join(map(_shown, record)) if isinstance(record, dict) else ""
         raise RecipeError(
             f"Expected an object with exactly one of {', '.join(map(_shown, kinds))}, as in "
-            f'{{"pass": "cleanup"}}, but found {found or _shown(entry):.200}.'
+            f'{{"pass": "cleanup"}}, but found {found or _shown(record):.200}.'
         )
     return present[0]
 
@@ -289,7 +290,7 @@ def _check_step(step: Any) -> None:
     if kind == "edit":
         _check_edit(step)
     elif kind == "foreign":
-        _check_fields(step, "a foreign pass", {kind: _NAME}, {"accuracy": _ACCURACY})
+        _check_fields(step, "a foreign pass", {kind: _NAME}, {"accuracy": _ACCURACY, **_ENTRY})
     elif kind == "passes":
         _check_fields(step, "a list of passes", {kind: _SOME}, _SCOPE)
         for part in step[kind]:
@@ -299,7 +300,7 @@ def _check_step(step: Any) -> None:
     if "within" in step and "at" in step:
         raise RecipeError('It has both "within" and "at". Remove one.')
     for site in step.get("at", ()):
-        _check_place(site, "a site", "rule", inner=_FLAG)
+        _check_place(site, "a site", "rule", inner=_FLAG, entry=_NAME)
 
 
 def _check_pass(part: Any, scope: Mapping[str, _Kind]) -> None:
@@ -315,10 +316,10 @@ def _check_pass(part: Any, scope: Mapping[str, _Kind]) -> None:
         _check_value(value)
 
 
-def _check_edit(step: Entry) -> None:
+def _check_edit(step: Record) -> None:
     _check_known(step["edit"], _EDITS, "is no edit")
     required, optional = _EDITS[step["edit"]]
-    _check_fields(step, f"the edit {step['edit']}", {"edit": _NAME, **required}, optional)
+    _check_fields(step, f"the edit {step['edit']}", {"edit": _NAME, **required}, optional | _ENTRY)
     for node in (*step.get("nodes", ()), *(step[key] for key in ("node", "to") if key in step)):
         _check_node(node)
     _check_value(step.get("value"))

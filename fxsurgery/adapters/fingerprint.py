@@ -18,7 +18,7 @@ import torch
 from fxsurgery.ir import nodes
 from fxsurgery.ir.shims import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxsurgery.rewrite.passes import Pass
-from fxsurgery.rewrite.pattern import Pattern
+from fxsurgery.rewrite.patterns.pattern import Pattern
 
 _PLAIN = (
     *(type(None), type(...), int, float, complex, str, bytes, range, slice, enum.Enum),
@@ -39,7 +39,7 @@ def fingerprint(action: Pass) -> str | None:
     """Changes with the rules' code and options and with whatever they read; None if unknowable."""
     digest = hashlib.sha256(_own_sources())
     try:
-        for part in _Walk().all_parts((action.name, dict(action.options), action.rules)):
+        for part in _Walk().all_parts((action.name, dict(action.options), action.stages)):
             digest.update(f"{len(part)}:{part}".encode())
     except (_Opaque, RecursionError):
         return None
@@ -48,7 +48,9 @@ def fingerprint(action: Pass) -> str | None:
 
 @functools.cache
 def _own_sources() -> bytes:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    package = Path(__file__).parents[1]
+    # In a checkout the kernels lie behind a link, which rglob does not follow.
+    files = sorted({*package.rglob("*.py"), *(package / "kernels").rglob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import fxsurgery as fxs
 from fxsurgery import Recipe, RecipeError, demo, passes
-from fxsurgery.export.recipe_values import decode, encode
+from fxsurgery.recipes.values import decode, encode
 from tests.support import assert_same, count, spell_swiglu, use_rms_norm
 
 FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "recipe-v1.json"
@@ -109,7 +109,8 @@ def test_steps_that_optimize_made_replay():
     again = fxs.Surgery(s.program)
     # Which steps are kept depends on the clock; those that were tried do not.
     first = s.optimize(device="cpu").decisions[0].steps
-    s._move(first, len(first))
+    s.jump(0)
+    s._extend(first)
     again.replay(through_json(s))
     assert first and first[0].matches
     assert_same_program(again, s)

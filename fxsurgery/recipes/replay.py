@@ -9,10 +9,12 @@ from typing import Any, Protocol
 
 from fxsurgery import passes
 from fxsurgery.errors import RecipeError, SurgeryError, SurgeryWarning, first_line, suggestion
-from fxsurgery.export.recipe import Entry, Recipe, blaming, title
-from fxsurgery.export.recipe_recording import default_name
-from fxsurgery.export.recipe_values import decode, find_node, matches_in, pick
+from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.program import Program
+from fxsurgery.ops import registry
+from fxsurgery.recipes.recipe import Recipe, Record, blaming, title
+from fxsurgery.recipes.recording import default_name
+from fxsurgery.recipes.values import decode, find_node, matches_in, pick
 from fxsurgery.rewrite import Match, Pass, Rule, Step, foreign, search
 from fxsurgery.rewrite.match import counted
 from fxsurgery.rewrite.passes import as_pass
@@ -22,10 +24,16 @@ class Scratch(Protocol):
     """A ``Surgery`` that can be thrown away if a step fails. Its edits are called by name."""
 
     @property
-    def program(self) -> Program: ...
+    def entries(self) -> Bundle: ...
 
     def apply(
-        self, action: Any, *, within: Any = None, at: Any = None, accuracy: Any = None
+        self,
+        action: Any,
+        *,
+        within: Any = None,
+        at: Any = None,
+        accuracy: Any = None,
+        entry: Any = None,
     ) -> Step: ...
 
 
@@ -37,17 +45,22 @@ def replay(scratch: Scratch, recipe: Recipe | str | os.PathLike[str], rules: Any
         raise RecipeError(
             f"{recipe!r:.80} is no recipe. Pass s.recipe, or the path of a saved one."
         )
-    given = _by_name(rules)
+    given = {**_kernels(), **_by_name(rules)}
     check_handed_in(recipe, given)
-    for number, entry in enumerate(recipe.steps):
-        label = f"Step {number} ({title(entry)})"
+    for number, record in enumerate(recipe.steps):
+        label = f"Step {number} ({title(record)})"
         with blaming(f"{label} cannot be replayed, so nothing has changed"):
-            step = _apply(scratch, entry, given)
-        if entry.get("sites") and not step.matches:
+            step = _apply(scratch, record, given)
+        if record.get("sites") and not step.matches:
             nearest = f": {step.refusals[0].reason}" if step.refusals else ""
-            recorded = counted(entry["sites"], "site", "sites")
+            recorded = counted(record["sites"], "site", "sites")
             message = f"{label} rewrote {recorded} when it was recorded, and none here{nearest}."
             warnings.warn(message, SurgeryWarning, stacklevel=3)
+
+
+def _kernels() -> dict[str, Rule]:
+    """Kernels that are registered need not be handed in."""
+    return {kernel.name: kernel for kernel in registry.registered()}
 
 
 def _by_name(rules: Any) -> Mapping[str, Any]:
@@ -69,35 +82,39 @@ def _by_name(rules: Any) -> Mapping[str, Any]:
 
 
 def check_handed_in(recipe: Recipe, given: Mapping[str, Any]) -> None:
-    missing = [name for name in recipe.needs if name not in given]
+    missing = [name for name in recipe.needs if name not in {**_kernels(), **given}]
     if missing:
         spare = [name for name in given if isinstance(name, str) and name not in recipe.needs]
         raise RecipeError(
-            f"The recipe needs {', '.join(missing)}, and holds no code. Hand that in: "
+            f"The recipe needs {', '.join(missing)}, and holds no code or data. Hand that in: "
             f"replay(recipe, rules={{{missing[0]!r}: ...}}), or --rules FILE.py on the command "
             f"line.{suggestion(missing[0], spare)}"
         )
 
 
-def _apply(scratch: Scratch, entry: Entry, given: Mapping[str, Any]) -> Step:
-    program = scratch.program
-    if "edit" in entry:
-        return getattr(scratch, entry["edit"])(**_edit_arguments(entry, program, given))
-    if "foreign" in entry:
-        action = given[entry["foreign"]]
+def _apply(scratch: Scratch, record: Record, given: Mapping[str, Any]) -> Step:
+    chosen = record.get("entry")
+    program = scratch.entries.only(chosen).first
+    if "edit" in record:
+        return getattr(scratch, record["edit"])(**_edit_arguments(record, program, given))
+    if "foreign" in record:
+        action = given[record["foreign"]]
         if not foreign.is_foreign(action):
             raise RecipeError(f"It needs a function or a pass of a library, not {action!r:.80}.")
-        return scratch.apply(action, accuracy=entry.get("accuracy"))
-    parts = [_part(part, program, given) for part in entry.get("passes", [entry])]
-    action = parts if "passes" in entry else parts[0]
-    if "rules" in entry and entry["rules"] != [rule.name for rule in as_pass(action).rules]:
-        action = _restricted(as_pass(action), entry["rules"])
-    sites = [_match(site, as_pass(action), program) for site in entry.get("at", ())]
-    return scratch.apply(action, within=entry.get("within"), at=sites or None)
+        return scratch.apply(action, accuracy=record.get("accuracy"), entry=chosen)
+    parts = [_part(part, program, given) for part in record.get("passes", [record])]
+    action = parts if "passes" in record else parts[0]
+    if "rules" in record and record["rules"] != [rule.name for rule in as_pass(action).rules]:
+        action = _restricted(as_pass(action), record["rules"])
+    sites = [
+        _match(site, as_pass(action), scratch.entries[site.get("entry", program.entry)])
+        for site in record.get("at", ())
+    ]
+    return scratch.apply(action, within=record.get("within"), at=sites or None, entry=chosen)
 
 
-def _edit_arguments(entry: Entry, program: Program, given: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = {key: value for key, value in entry.items() if key not in ("edit", "comment")}
+def _edit_arguments(record: Record, program: Program, given: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {key: value for key, value in record.items() if key not in ("edit", "comment")}
     for key, value in arguments.items():
         if key in ("node", "to"):
             arguments[key] = find_node(value, program)
@@ -112,7 +129,7 @@ def _edit_arguments(entry: Entry, program: Program, given: Mapping[str, Any]) ->
     return arguments
 
 
-def _part(part: Entry, program: Program, given: Mapping[str, Any]) -> Pass | Rule:
+def _part(part: Record, program: Program, given: Mapping[str, Any]) -> Pass | Rule:
     base = passes.BUILTIN[part["pass"]] if "pass" in part else given[part["own"]]
     if not isinstance(base, Pass | Rule):
         raise RecipeError(f"{part['own']} must be a rule or a pass, not {base!r:.80}.")
@@ -147,7 +164,7 @@ def _restricted(action: Pass, names: list[str]) -> Pass:
     return action.with_rules(*names)
 
 
-def _match(site: Entry, action: Pass, program: Program) -> Match:
+def _match(site: Record, action: Pass, program: Program) -> Match:
     name, module = site["rule"], site["module"]
     program.check_module(module)
     rules = [rule for rule in action.rules if rule.name == name]

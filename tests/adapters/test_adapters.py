@@ -10,10 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.infra.pass_manager import PassManager
 
 import fxsurgery as fxs
-from fxsurgery import ops, passes
-from fxsurgery.export import adapters
+from fxsurgery import adapters, ops, passes
 from fxsurgery.ir import nodes
-from fxsurgery.ops.custom_op import record_implementations
+from fxsurgery.ops.registration import record_implementations
 from tests.support import assert_same, rms, use_rms_norm
 
 FP8 = torch.float8_e4m3fn

@@ -1,4 +1,4 @@
-"""Run a rule or pass in another pass manager: torch.fx, ExecuTorch, Inductor, torch.compile."""
+"""One adapter for each pass manager. Each keeps a record of its runs."""
 
 from __future__ import annotations
 
@@ -21,19 +21,20 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from fxsurgery.adapters import compiler
+from fxsurgery.adapters.fingerprint import fingerprint
+from fxsurgery.capture import lifting
+from fxsurgery.capture.modules import from_exported
 from fxsurgery.errors import SurgeryError
-from fxsurgery.export import compiler
-from fxsurgery.export.fingerprint import fingerprint
-from fxsurgery.ir import compiler_shims, edge, graphs, lifting, nodes
-from fxsurgery.ir.capture import from_exported
+from fxsurgery.ir import compiler_shims, edge, graphs, nodes
+from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.dialect import ATEN, Dialect
+from fxsurgery.ir.lock import tracing_lock
 from fxsurgery.rewrite import search
-from fxsurgery.rewrite.match import Found, counted
-from fxsurgery.rewrite.passes import as_pass
-from fxsurgery.rewrite.splice import Splice
-from fxsurgery.rewrite.step import rewrite
-
-__all__ = ["compile_backend", "edge_pass", "fx_pass", "inductor_pass"]
+from fxsurgery.rewrite.applying import applied, in_stages, together
+from fxsurgery.rewrite.match import Found, Match, counted
+from fxsurgery.rewrite.passes import Pass, as_pass
+from fxsurgery.rewrite.rewriting import leaving_out_failures, spliced
 
 _logger = logging.getLogger("fxsurgery.adapters")
 Folder = str | os.PathLike[str] | None
@@ -73,15 +74,29 @@ class Adapter:
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # Compilers copy their settings, and the counts would go with the copy.
 
+    @tracing_lock()
     def _in_place(self, graph_module: GraphModule, dialect: Dialect) -> bool:
-        with self._recording(graph_module) as record:
-            found = search.search(self._action, search.scopes(graph_module, dialect))
-            for path, nested in list(graphs.nested_graphs(graph_module)):
-                if own := [match for match in found if match.graph == path]:
-                    Splice(nested, own)
+        def on_a_copy(matches: Sequence[Match]) -> None:
+            copies: dict[fx.Node, fx.Node] = {}
+            if matches:
+                copy = graphs.copy_graph_module(graph_module, copies=copies)
+                spliced(copy, matches, copies=copies)
+
+        def apply_once(rules: Pass) -> tuple[Found, int]:
+            found = search.search(rules, search.scopes(graph_module, dialect))
+            _, found = leaving_out_failures(on_a_copy, found)  # A failure would leave half a graph.
+            edited = spliced(graph_module, found.matches)
+            for path, nested in graphs.nested_graphs(graph_module):
+                if path in edited:
                     nested.recompile()
-            record(found, graph_module)
-        return bool(found)
+            searches.append(found)
+            return found, len(graph_module.graph.nodes)
+
+        searches: list[Found] = []
+        with self._recording(graph_module) as record:
+            in_stages(self._action, apply_once)
+            record(together(searches), graph_module)
+        return any(searches)
 
     @contextmanager
     def _recording(self, before: GraphModule) -> Iterator[Callable[[Found, GraphModule], None]]:
@@ -162,8 +177,8 @@ class _EdgePass(Adapter):
             return PassResult(copy if changed else given, changed)
         program = from_exported(given, edge_config=self._config)
         with self._recording(program.graph_module) as record:
-            found = search.search(self._action, search.program_scopes(program))
-            after, _ = rewrite(program, found.matches)
+            step = applied(self._action, Bundle([program]))
+            found, after = Found(step.name, step.matches, step.refusals), step.after
             record(found, after.graph_module)
         result = importlib.import_module("executorch.exir.pass_base").ExportedProgramPassResult
         return result(after.exported() if found else given, bool(found))

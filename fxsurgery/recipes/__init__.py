@@ -1,0 +1,1 @@
+"""Histories as data, and back."""
