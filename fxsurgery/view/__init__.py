@@ -1,0 +1,1 @@
+"""Pictures, the workbench and the saved report. They only read."""

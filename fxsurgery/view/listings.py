@@ -1,8 +1,9 @@
-"""Source text to read or copy: the generated Python, a kernel, the history."""
+"""Text to read or copy: the generated Python, a kernel, refusals."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
@@ -10,13 +11,14 @@ from pygments.lexers import PythonLexer
 from torch.fx import Node
 
 from fxsurgery.epilogue.printing import listing
-from fxsurgery.ir import graphs, nodes
+from fxsurgery.ir import graphs
+from fxsurgery.ir.custom_op import custom_op_of
 from fxsurgery.ir.program import Program
-from fxsurgery.ops import linear_epilogue
-from fxsurgery.ops.custom_op import custom_op_for
-from fxsurgery.rewrite import Step
+from fxsurgery.rewrite import Refusal
+from fxsurgery.rewrite.match import alike
 
 _LONGEST_COLOURED = 60_000  # Characters. The lexer takes about a second for four times that.
+_REASONS_SHOWN = 30
 
 
 def generated_python(program: Program) -> str:
@@ -37,17 +39,9 @@ def _without_frees(line: str) -> str:
 def kernel_source(program: Program, selected: Node | None) -> tuple[str, str]:
     """The name and kernel of the selected custom op, or else of the program's first."""
     for node in ([selected] if selected else []) + list(program.names):
-        if (op := custom_op_for(nodes.operator_of(node))) is not None:
-            return op.name, listing(node) if op is linear_epilogue else op.kernel_source()
+        if (op := custom_op_of(node)) is not None:
+            return op.name, listing(node) if "epilogue" in op.roles else op.kernel_source()
     return "This program calls no custom op. replace_with_triton and the fusions add them.", ""
-
-
-def script(steps: Sequence[Step]) -> str:
-    """The calls that make the steps again, on a fresh ``s``."""
-    head = ["from fxsurgery import passes"]
-    if any("torch." in step.code for step in steps):
-        head.insert(0, "import torch")
-    return "\n".join([*head, "", *(step.code for step in steps)]) + "\n"
 
 
 def coloured(source: str) -> str:
@@ -55,3 +49,19 @@ def coloured(source: str) -> str:
     if len(source) > _LONGEST_COLOURED:
         return ""
     return highlight(source, PythonLexer(), HtmlFormatter(nowrap=True))
+
+
+def reasons(refusals: Sequence[Refusal]) -> list[dict[str, Any]]:
+    """Refusals that differ only in their nodes' numbers, told once, with the places of all."""
+    index = {refusal: position for position, refusal in enumerate(refusals)}
+    groups = alike(refusals)
+    rest = len(groups) - _REASONS_SHOWN
+    more = {"reason": f"And {rest} more reasons, in .refusals.", "module": "", "places": []}
+    return [
+        {
+            "reason": group[0].reason,
+            "module": group[0].module,
+            "places": [index[refusal] for refusal in group if refusal.nodes],
+        }
+        for group in groups[:_REASONS_SHOWN]
+    ] + ([more] if rest > 0 else [])

@@ -3,59 +3,72 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 import torch
 
 from fxsurgery.export.files import write_whole
-from fxsurgery.ir.diff import diff
+from fxsurgery.history import History
+from fxsurgery.inspection.diff import diff
 from fxsurgery.ir.program import Program
+from fxsurgery.recipes.script import Script
 from fxsurgery.rewrite import Step
-from fxsurgery.surgery import Surgery
 from fxsurgery.view import listings
-from fxsurgery.view.catalogue import reasons
-from fxsurgery.view.explorer import Explorer
-from fxsurgery.view.kinds import KINDS
+from fxsurgery.view.picture.explorer import Explorer
+from fxsurgery.view.picture.kinds import KINDS
+from fxsurgery.view.picture.stage import Comparison
 from fxsurgery.view.resources import asset
-from fxsurgery.view.stage import Comparison, Pane
 
 
-def save_report(surgery: Surgery, path: str | os.PathLike[str]) -> None:
+def save_report(history: History, path: str | os.PathLike[str]) -> None:
     """Write the page. Numerics and timings are the latest, if they are of this very history."""
-    report, profile = surgery.last_report, surgery.last_profile
-    verified = report is not None and report.steps == surgery.steps
-    profiled = profile is not None and profile.programs[-1].program is surgery.program
-    explorer = Explorer(surgery.program)
+    report, profile = history.last_report, history.last_profile
+    verified = report is not None and report.steps == history.steps
+    entries = history.entries
+    profiled = profile is not None and all(
+        each.programs[-1].program is entries[name] for name, each in profile.entries.items()
+    )
+    explorers = {name: Explorer(program) for name, program in entries.items()}
+    script = Script(vars(sys.modules["__main__"]))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(asset("report.html")).render(
         style=asset("theme.css", "graph.css", "report.css"),
-        surgery=surgery,
+        history=history,
         torch_version=torch.__version__,
         kinds=KINDS.values(),
-        picture=explorer.picture(surgery.program),
-        steps=[_step(step, explorer) for step in surgery.steps],
-        script=listings.script(surgery.steps),
+        sizes=[sum(len(p.nodes) for p in end.values()) for end in (history._bundles[0], entries)],
+        pictures={name: explorers[name].picture(program) for name, program in entries.items()},
+        steps=[_step(step, explorers) | {"code": script.step(step)} for step in history.steps],
+        script=script.text(history.steps),
         report=report if verified else None,
         profile=profile if profiled else None,
     )
     write_whole(path, page.encode(errors="replace"))
 
 
-def _step(step: Step, explorer: Explorer) -> dict[str, Any]:
-    compared = diff(step.before, step.after)
-    comparison = Comparison((0, 1), ("Before", "After"), compared, explorer.branch())
-    panes: Sequence[Pane] = ()
-    if compared.changes:
-        comparison.explorer.focus = _around(comparison.reveal(0), comparison.programs, explorer)
-        panes = comparison.panes()
+def _step(step: Step, explorers: Mapping[str, Explorer]) -> dict[str, Any]:
+    before, after = step.ends
+    changes = (_first_change(before[name], after[name], explorers[name]) for name in before)
     return {
         "step": step,
-        "diff": compared,
-        "module": comparison.explorer.focus.removeprefix("g:"),
-        "panes": [(pane.title, pane.picture.problem, pane.painted()) for pane in panes],
-        "refusals": [reason for reason in reasons(step.refusals) if reason["places"]],
+        "changes": list(filter(None, changes)),
+        "refusals": listings.reasons([refusal for refusal in step.refusals if refusal.nodes]),
+    }
+
+
+def _first_change(before: Program, after: Program, explorer: Explorer) -> dict[str, Any] | None:
+    compared = diff(before, after)
+    if not compared.changes:
+        return None
+    comparison = Comparison(None, ("Before", "After"), compared, explorer.branch())
+    comparison.explorer.focus = _around(comparison.reveal(0), comparison.programs, explorer)
+    return {
+        "entry": before.entry,
+        "change": compared.changes[0],
+        "panes": [(p.title, p.picture.problem, p.painted()) for p in comparison.panes()],
     }
 
 

@@ -33,13 +33,21 @@ _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false"},
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
+PRELUDE = """
+import time, torch, fxsurgery as fxs
+from fxsurgery import passes
+llama = fxs.Surgery(*fxs.demo.tiny_llama(layers=3)).program
+"""
+FRESH = "s = fxs.Surgery(llama)\n"
 _SHOWN = ".fxs-panes:not([inert])"
-_RUN_CELL = """async (source) => {
+_RUN_CELL = """async ([source, wait]) => {
     const app = window.jupyterapp, notebook = app.shell.currentWidget.content;
     notebook.model.sharedModel.addCell({cell_type: "code", source, metadata: {trusted: true}});
     notebook.deselectAll();
     notebook.activeCellIndex = notebook.widgets.length - 1;
-    await app.commands.execute("notebook:run-cell");
+    const running = app.commands.execute("notebook:run-cell");
+    const late = (_, fail) => setTimeout(() => fail(new Error("The cell has not ended")), 120_000);
+    if (wait) await Promise.race([running, new Promise(late)]);
     return notebook.widgets.at(-1).model.outputs.toJSON();
 }"""
 _IS_READY = """() => {
@@ -126,9 +134,20 @@ class Notebook:
         self.page.goto(address)
         self.page.wait_for_function(_IS_READY)
         self.errors, self.requests = [], []
-        self.page.on("console", lambda m: m.type == "error" and self.errors.append(m.text))
-        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self._collects = True
+        self.page.on("console", lambda m: m.type == "error" and self._note(m.text))
+        self.page.on("pageerror", lambda error: self._note(str(error)))
         self.page.on("request", lambda request: self.requests.append(request.url))
+
+    def _note(self, error):
+        if self._collects:
+            self.errors.append(error)
+
+    def open_without_kernel(self, path):
+        """From then on JupyterLab's own widget manager raises at any time, so do this last."""
+        assert self.errors == []
+        self._collects = False
+        self.command("docmanager:open", path=path, kernelPreference={"shouldStart": False})
 
     def command(self, name, **arguments):
         script = "async (call) => { await window.jupyterapp.commands.execute(...call) }"
@@ -136,16 +155,24 @@ class Notebook:
 
     def run(self, source):
         """Run a new last cell, and return what it printed."""
-        outputs = self.page.evaluate(_RUN_CELL, source)
+        outputs = self.page.evaluate(_RUN_CELL, [source, True])
         for output in outputs:
             assert output["output_type"] != "error", "\n".join(output["traceback"])
         return "".join("".join(o["text"]) for o in outputs if o.get("name") == "stdout").strip()
 
+    def start(self, source):
+        """Run a new last cell without waiting for it, and return the cell."""
+        self.page.evaluate(_RUN_CELL, [source, False])
+        return self.last_cell()
+
+    def last_cell(self):
+        cells = self.page.locator(".jp-CodeCell")
+        return cells.nth(cells.count() - 1)
+
     def show(self, source):
         """Run a cell that ends in a workbench, and return the workbench."""
         self.run(source)
-        cell = self.page.locator(".jp-CodeCell").nth(self.page.locator(".jp-CodeCell").count() - 1)
-        bench = Bench(cell.locator(".fxs"))
+        bench = Bench(self.last_cell().locator(".fxs"))
         bench.root.locator(".fxs-graph").wait_for()
         bench.root.evaluate("element => element.scrollIntoView({block: 'center'})")
         return bench.settled()
@@ -179,8 +206,11 @@ class Bench:
         self.root.and_(self.root.page.locator("[aria-busy=false]")).wait_for()
         return self
 
+    def button(self, name, role="button"):
+        return self.root.get_by_role(role, name=name, exact=True).first
+
     def press(self, name, role="button"):
-        self.root.get_by_role(role, name=name, exact=True).first.click()
+        self.button(name, role).click()
         return self.settled()
 
     def choose(self, name):

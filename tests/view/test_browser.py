@@ -9,48 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import assert_same
-from tests.view import lab
+from tests.view.lab import FRESH
 from tests.view.support import AWKWARD
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)
 
-PRELUDE = """
-import time, torch, fxsurgery as fxs
-from fxsurgery import passes
-llama = fxs.Surgery(*fxs.demo.tiny_llama(layers=3)).program
-"""
-FRESH = "s = fxs.Surgery(llama)\n"
 SDPA = "n:scaled_dot_product_attention"
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("lab")
-
-
-@pytest.fixture(scope="module")
-def session(browser, folder):
-    with lab.server(folder) as address:
-        notebook = lab.Notebook(browser, address)
-        notebook.run(PRELUDE)
-        yield notebook
-        notebook.page.close()
-
-
-@pytest.fixture
-def notebook(session):
-    session.clear()
-    session.errors.clear()
-    yield session
-    assert session.errors == []
-    hosts = {url.split("/")[2].split(":")[0] for url in session.requests if url.startswith("http")}
-    assert hosts <= {"127.0.0.1"}
-
-
-@pytest.fixture
-def bench(notebook):
-    return notebook.show(FRESH + "s")
 
 
 def test_apply_verify_and_undo_change_the_graph(notebook, bench):
@@ -243,7 +208,7 @@ def test_long_work_shows_progress_and_can_be_cancelled(notebook):
     )
     bench.choose("slow")
     notebook.run("delay = 1")
-    bench.root.get_by_role("button", name="Apply", exact=True).click()
+    bench.button("Apply").click()
     expect(bench("progress")).to_have_attribute("value", re.compile(r"0\.\d"))
     bench.press("Cancel")
     expect(bench(".fxs-notice")).to_have_text("Applying slow was cancelled.")
@@ -258,7 +223,7 @@ def test_an_option_changes_the_matches_and_a_view_too_large_offers_a_smaller(not
     expect(bench(".fxs-call")).to_have_text("s.find(passes.replace_with_triton(only='attention'))")
 
     notebook.run(
-        "from fxsurgery.view import layout; most, layout.MOST_BOXES = layout.MOST_BOXES, 32"
+        "from fxsurgery.view.picture import layout\nmost, layout.MOST_BOXES = layout.MOST_BOXES, 32"
     )
     bench.press("Next match")
     expect(bench(".fxs-problem").first).to_contain_text("too many to lay out")
@@ -310,10 +275,7 @@ def test_a_saved_notebook_shows_its_latest_picture_without_a_kernel(notebook, be
     assert "layers.1–2" in "".join(outputs[-1]["image/svg+xml"])
     (folder / "copy.ipynb").write_text(json.dumps(saved))
     notebook.clear()
-    assert notebook.errors == []
-    notebook.command("docmanager:open", path="copy.ipynb", kernelPreference={"shouldStart": False})
+    notebook.open_without_kernel("copy.ipynb")
     expect(still).to_be_visible()
     assert still.evaluate("image => image.decode().then(() => image.naturalHeight)") > 100
     notebook.command("application:close")
-    # No workbench runs in the copy. JupyterLab's widget manager reports the lack of a kernel.
-    notebook.errors.clear()

@@ -1,14 +1,17 @@
 import shutil
+from pathlib import Path
 
-import graphviz
 import pytest
 import torch
 from torch import nn
 
 import fxsurgery as fxs
 from fxsurgery import passes
-from fxsurgery.view import layout, routing
-from tests.view.support import AWKWARD, awkward_model, texts
+from fxsurgery.ir import nodes
+from fxsurgery.view.picture import layout, metrics, routing
+from tests.view.support import AWKWARD, Codec, awkward_model, deep, shared, texts
+
+graphviz = pytest.importorskip("graphviz")
 
 
 @pytest.fixture(params=["system dot", "no system dot"])
@@ -76,7 +79,7 @@ def test_values_that_feed_every_layer_are_ports_and_not_edges(s):
 
 def test_edges_only_go_down_and_never_through_a_box(s, any_graphviz):
     s.apply(passes.decompose_sdpa)
-    scene = fxs.draw(s.program, expand="layers.1.*")._scene
+    scene = fxs.draw(s.program, expand="layers.1.*")._scenes["forward"]
     placed = layout.lay_out(scene)
     assert set(placed.routes) == {link for link in scene.links if link.drawn}
     boxes = [placed.places[box] for box in scene.boxes.values()]
@@ -152,3 +155,46 @@ def test_bad_input_is_named(s, tmp_path):
             fxs.draw(s.program, time_limit=limit)
     with pytest.raises(fxs.ExportError, match=r"\.svg, \.png or \.dot"):
         fxs.draw(s.program).save(tmp_path / "g.jpg")
+
+
+def test_a_module_has_a_box_for_each_call_and_no_link_leads_back():
+    s = shared()
+    for expand in ((), "layer", "*"):
+        (scene,) = fxs.draw(s.program, expand=expand)._scenes.values()
+        order = {node: index for index, node in enumerate(s.program.graph.nodes)}
+        ends = [(link.tail.nodes[-1], link.head.nodes[0]) for link in scene.links]
+        assert all(order[a] < order[b] for a, b in ends if a in order and b in order)
+    shown = texts(fxs.draw(s.program, expand="*").svg)
+    assert shown.count("relu · relu") == 6
+    assert {text for text in shown if "call" in text} == {f"Residual · call {n}" for n in (1, 2, 3)}
+
+
+def test_no_node_is_in_a_module_or_on_a_line_that_export_made_up():
+    s = shared()
+    assert s.select("sym_size") and "_empty" not in repr(s.summary()) + repr(s.program.modules)
+    sources = {nodes.source_line(node) for node in s.program.names} - {None}
+    assert {Path(source.file).name for source in sources} == {"support.py"}
+
+
+def test_ties_and_dims_are_drawn_after_a_round_trip_too(tmp_path):
+    loaded = fxs.Surgery(shared().save(tmp_path / "m.pt2"))
+    assert {"  tied to head.weight", "f32[2*batch,4]"} <= set(texts(fxs.draw(loaded.program).svg))
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_dims_keep_their_names_through_files(tmp_path, portable):
+    rows, half = torch.export.Dim("rows"), torch.export.Dim("half")
+    inputs = {"encode": (torch.randn(6, 8),), "decode": (torch.randn(6, 4),)}
+    sizes = {"encode": ({0: rows},), "decode": ({0: 2 * half},)}
+    s = fxs.Surgery(Codec().eval(), entries=inputs, dynamic_shapes=sizes)
+    for name in ("first.pt2", "second.pt2"):
+        s = fxs.Surgery(s.save(tmp_path / name, portable=portable))
+        assert {"f32[rows,8]", "f32[2*half,4]"} <= set(texts(fxs.draw(s.entries).svg))
+    assert s.select(shape=("rows", 4))
+
+
+def test_tables_and_boxes_keep_the_end_of_a_path():
+    s = deep(width=2)
+    s.bypass("linear_1")
+    assert ".leaves.leaf_1_end " in repr(s.diff())
+    assert metrics.clipped("encoder." * 9 + "layers.17.attention").endswith(".layers.17.attention")

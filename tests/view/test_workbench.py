@@ -10,42 +10,9 @@ import torch.nn.functional as F
 
 import fxsurgery as fxs
 from fxsurgery import passes
-from fxsurgery.view import layout
+from fxsurgery.view.picture import layout
 from tests.support import use_rms_norm
-from tests.view.support import ignore_the_clock, texts
-
-
-class Page:
-    """Outside a kernel, each message is answered before it returns."""
-
-    def __init__(self, s):
-        self.widget = fxs.Workbench(s)
-
-    def send(self, do, **details):
-        self.widget._receive({"do": do, **details})
-        return self
-
-    def __getattr__(self, panel):
-        return getattr(self.widget, f"_{panel}")
-
-    @property
-    def marks(self):
-        return self.stage["panes"][0]["marks"]
-
-    @property
-    def texts(self):
-        return texts(self.pictures["svgs"][0])
-
-    def count(self, name):
-        self.widget._controller.catalogue.count(name)
-        return self.send("choose", name=name)
-
-    def inspect(self, name):
-        self.send("go", key=f"n:{name}")
-        controller = self.widget._controller
-        controller.catalogue.offered.clear()  # Leaves no counting to be done.
-        controller.work_ahead()
-        return self.details
+from tests.view.support import Page, ignore_the_clock, texts
 
 
 def test_statistics_are_those_of_the_real_value(s):

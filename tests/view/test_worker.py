@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from fxsurgery.progress import progress
-from fxsurgery.view.worker import ASKED, IDLE, Cancelled, Job, Worker
+from fxsurgery.view.workbench.worker import ASKED, IDLE, Cancelled, Job, Worker
 
 SOON = 30
 

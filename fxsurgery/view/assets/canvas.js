@@ -4,7 +4,7 @@ const READABLE = 0.8; // Automatic moves never zoom out further than this.
 const DIRECTIONS = { ArrowUp: [0, -1], ArrowDown: [0, 1], ArrowLeft: [-1, 0], ArrowRight: [1, 0] };
 
 class Canvas {
-  /** `on` has select(key, add), toggle(key) and go(key). */
+  /** `on` has select(key, add, clicked), toggle(key) and go(key). */
   constructor(on) {
     this.on = on;
     this.camera = { x: 0, y: 0, scale: 1 };
@@ -201,7 +201,7 @@ class Canvas {
     const port = target.closest(".port.takes");
     if (port) this.on.go(`n:${port.dataset.node}`);
     else if (target.closest(".toggle")) this.toggle(part);
-    else this.on.select(part?.dataset.key ?? null, shiftKey || ctrlKey || metaKey);
+    else this.on.select(part?.dataset.key ?? null, shiftKey || ctrlKey || metaKey, true);
   }
 
   /** Light up the links of the box under the pointer, or every port of the same value. */
@@ -242,6 +242,8 @@ class Canvas {
     };
     const [key, place] = [...this.places].reduce((a, b) => (cost(b[1]) < cost(a[1]) ? b : a));
     if (cost(place) === Infinity) return;
+    selected?.classList.remove("selected"); // The next key may come before the kernel's answer.
+    place.element.classList.add("selected");
     this.on.select(key, false);
     this.lookAt([key], { gently: true });
   }

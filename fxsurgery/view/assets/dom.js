@@ -29,7 +29,10 @@ function svgElement(tag, attributes) {
 
 /** Replace an element's content, keeping the focus and whatever was being typed. */
 function fill(element, ...children) {
-  const active = element.contains(document.activeElement) ? document.activeElement : null;
+  const root = element.closest(".fxs");
+  // A button that had to give up the focus while it was disabled gets it back.
+  const owed = document.activeElement === root && root.focusOwed?.element === element ? root.focusOwed.active : null;
+  const active = element.contains(document.activeElement) ? document.activeElement : owed;
   const fresh = present(children).map((c) => (c instanceof Node ? c : document.createTextNode(c)));
   const old = [...element.childNodes];
   // Buttons that are swapped between press and release would lose the click.
@@ -40,7 +43,8 @@ function fill(element, ...children) {
   if (!active) return;
   const twin = [...element.querySelectorAll(active.tagName)].find((e) => name(e) === name(active));
   if (twin && typed !== null) twin.value = typed;
-  (twin && !twin.disabled ? twin : element.closest(".fxs")).focus({ preventScroll: true });
+  root.focusOwed = twin?.disabled ? { element, active } : null;
+  (twin && !twin.disabled ? twin : root).focus({ preventScroll: true });
 }
 
 const ICONS = {
@@ -91,7 +95,7 @@ function copyByCommand(text, near) {
 
 function tabs(label, names, current, choose) {
   const tab = ([key, text]) =>
-    h("button.tab", { role: "tab", "aria-selected": key === current, onclick: () => choose(key) }, text);
+    h("button.tab", { role: "tab", "aria-selected": key === current, tabindex: key === current ? 0 : -1, onclick: () => choose(key) }, text);
   return h(".tabs", { role: "tablist", "aria-label": label }, Object.entries(names).map(tab));
 }
 
@@ -102,6 +106,30 @@ function factList(facts) {
 /** Lets a long path wrap at its dots and slashes. */
 function breakable(text) {
   return text.split(/(?<=[./])(?=\D)/).map((part, index) => [index > 0 && h("wbr"), part]);
+}
+
+/** A path that loses its start when there is no room, since its end tells it from others. */
+function pathText(kind, text) {
+  return h(`span.clip.path${kind}`, { title: text }, h("bdi", {}, text));
+}
+
+/** For a menu, which cuts the end off whatever is too long. */
+function shortPath(path, room) {
+  return path.length <= room ? path : `…${path.slice(1 - room)}`;
+}
+
+const LISTED = 12;
+
+/** The first of `items`, and the others on request. `total` counts those that were not sent too. */
+function someOf({ items, total }, draw) {
+  const unsent = total > items.length && h("p.hint", {}, `and ${counted(total - items.length, "other")}`);
+  const rest = h("details.more", {}, h("summary", {}, `and ${(total - LISTED).toLocaleString("en")} more`), draw(items.slice(LISTED)), unsent);
+  return [draw(items.slice(0, LISTED)), total > LISTED && rest];
+}
+
+/** A double click is one click to a button that makes a step. */
+function once(onclick) {
+  return (event) => event.detail > 1 || onclick();
 }
 
 function counted(count, one, many = `${one}s`) {

@@ -5,10 +5,8 @@ const SIDE_TABS = { passes: "Passes", inspect: "Inspect", results: "Results" };
 
 function render({ model, el }) {
   const ended = new AbortController();
-  const view = Math.random().toString(36).slice(2);
   const watchers = [];
   const changed = new Set();
-  let unanswered = 0;
   const root = h("", { class: "fxs", tabindex: -1 });
   const app = {
     root,
@@ -18,15 +16,28 @@ function render({ model, el }) {
     watch(names, draw) {
       watchers.push({ names, draw });
     },
-    send(action, details = {}) {
-      unanswered += 1;
-      showWaiting();
-      model.send({ do: action, ...details });
+    send: (action, details) => app.link.send(action, details),
+    /** No change may be asked for now: it would act late, on another program, or never. */
+    get locked() {
+      return Boolean(app.state.status.busy) || app.link.state !== "live";
     },
   };
+  let linkState;
+  app.link = new Link(model, ended.signal, () => {
+    showWaiting();
+    if (linkState !== app.link.state) mark("status");
+    linkState = app.link.state;
+  });
 
   function showWaiting() {
-    root.setAttribute("aria-busy", unanswered > 0 || Boolean(app.state.status.busy));
+    const working = app.state.status.busy && app.link.state !== "gone";
+    root.setAttribute("aria-busy", app.link.unanswered || Boolean(working) || changed.size > 0);
+    root.dataset.link = app.link.state;
+  }
+
+  function mark(name) {
+    if (!changed.size) queueMicrotask(redraw);
+    changed.add(name);
   }
 
   // One message may change several panels, which must be drawn together.
@@ -38,35 +49,24 @@ function render({ model, el }) {
     showWaiting();
   }
 
-  function listen(event, handler) {
-    model.on(event, handler);
-    ended.signal.addEventListener("abort", () => model.off(event, handler));
-  }
-
   for (const name of PANELS) {
-    listen(`change:_${name}`, () => {
-      if (!changed.size) queueMicrotask(redraw);
-      changed.add(name);
-    });
+    const handler = () => mark(name);
+    model.on(`change:_${name}`, handler);
+    ended.signal.addEventListener("abort", () => model.off(`change:_${name}`, handler));
   }
-  listen("msg:custom", () => {
-    unanswered = Math.max(unanswered - 1, 0);
-    showWaiting();
-  });
 
   const stage = mountStage(app);
   stage.append(mountNotice(app));
   root.append(mountToolbar(app), h(".middle", {}, mountSide(app), stage), mountTimeline(app), mountStatus(app));
   root.addEventListener("keydown", (event) => shortcut(app, event));
+  root.classList.toggle("fxs-in-window", window.self === window.top); // A frame's height follows ours.
   followTheme(root, ended.signal);
-  el.append(h("style", {}, `.${model.get("_still_class")} { display: none !important; }`), root);
+  // A copy of the notebook, open beside this one, has the same picture and must keep it.
+  const still = `.${model.get("_link").still}:not(.jp-OutputArea:not(:has(.fxs)) *)`;
+  el.append(h("style", {}, `${still} { display: none !important; }`), root);
   for (const { draw } of watchers) draw();
-  app.send("attach", { view });
-
-  return () => {
-    ended.abort();
-    model.send({ do: "detach", view });
-  };
+  app.send("attach", { view: app.link.view });
+  return () => ended.abort();
 }
 
 function mountSide(app) {
@@ -75,36 +75,15 @@ function mountSide(app) {
   const scrollers = Object.entries(panels).map(([name, panel]) => [name, h(".panel", { role: "tabpanel" }, panel)]);
   const side = h("aside.side", {}, bar, scrollers.map(([, scroller]) => scroller));
   app.hideSide = (hidden = !side.hidden) => (side.hidden = hidden);
-  app.showSide = (shown, { unhide = true } = {}) => {
+  app.showSide = (shown, { unhide = true, focus = false } = {}) => {
     if (unhide) side.hidden = false;
     fill(bar, tabs("Side panel", SIDE_TABS, shown, app.showSide));
     for (const [name, scroller] of scrollers) scroller.hidden = name !== shown;
+    const target = panels[shown].querySelector("button:enabled") ?? bar.querySelector("[aria-selected=true]");
+    if (focus) target.focus({ preventScroll: true });
   };
   app.showSide("passes");
   return side;
-}
-
-function shortcut(app, event) {
-  const { history, passes, stage } = app.state;
-  if (event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter")) return;
-  event.stopPropagation(); // To the notebook, plain keys are commands: D, D deletes the cell.
-  if (event.key === "Escape") {
-    const menu = app.root.querySelector(".fxs-menu:not([hidden])");
-    if (menu) menu.hidden = true;
-    else if (event.target.matches("input")) app.root.focus({ preventScroll: true });
-    else if (stage.mode === "graph") app.send("select", { key: null });
-    else app.send("graph");
-    return;
-  }
-  if (event.target.matches("input, select")) return;
-  const by = { n: 1, p: -1 }[event.key];
-  if (event.key === "/") app.root.querySelector(".fxs-search input").focus();
-  else if (event.key === "z" && history.applied) app.send("undo");
-  else if (event.key === "y" && history.applied < history.steps.length) app.send("redo");
-  else if (by && stage.comparison) app.send("change", { index: stage.comparison.change + by });
-  else if (by && passes.rows.some((row) => row.name === passes.chosen?.name && row.count)) walkMatches(app, by);
-  else return;
-  event.preventDefault();
 }
 
 /** JupyterLab, VS Code and Colab each say in their own way that they are dark. */

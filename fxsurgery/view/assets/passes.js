@@ -7,8 +7,8 @@ function mountPasses(app) {
   const chosen = () => app.state.passes.chosen;
   const previewing = () => app.state.stage.mode === "preview";
 
-  function head({ name, description, own, count, error }, open) {
-    const tally = error ? "!" : count === null ? "…" : String(count);
+  function head({ name, description, own, count, error, stale }, open) {
+    const tally = error ? "!" : count === null || stale ? "…" : String(count);
     const onclick = () => app.send("choose", { name: chosen()?.name === name ? null : name });
     return h(
       "button.pass-head",
@@ -49,10 +49,12 @@ function mountPasses(app) {
     ];
   }
 
-  function applying({ spelled, modules, match }, count) {
-    const disabled = !count || Boolean(app.state.status.busy);
+  function applying({ spelled, modules, match, lossy }, count) {
+    const disabled = !count || app.locked;
     const button = (kind, label, call, onclick) =>
-      h(`button.grow${kind}`, { disabled, title: `s.apply(${spelled}${call})`, onclick }, label);
+      h(`button.grow${kind}`, { disabled, title: `s.apply(${spelled}${call})`, onclick: once(onclick) }, label);
+    const { entries, entry } = app.state.history;
+    const rank = () => (app.send("sensitivity"), app.showSide("results"));
     const within = () => app.send("apply", { within: list.querySelector(".fxs-within").value });
     return [
       h(
@@ -61,12 +63,14 @@ function mountPasses(app) {
         button(".primary", "Apply", "", () => app.send("apply")),
         button("", "Apply one", `, at=${match ? `'${match.root}'` : "…"}`, () => app.send("apply", { one: true })),
       ),
+      lossy && h("button", { disabled, title: `s.sensitivity(${spelled})`, onclick: once(rank) }, "Rank the sites by loss"),
+      entries.length > 1 && button("", `Apply to ${entry} only`, `, entry='${entry}'`, () => app.send("apply", { entry: app.state.history.entry })),
       modules.length > 0 &&
         h(
           ".row",
           {},
-          h("button", { disabled, title: `s.apply(${spelled}, within=…)`, onclick: within }, "Apply in"),
-          h("select.within.grow", { "aria-label": "Module" }, modules.map((path) => h("option", { value: path }, path))),
+          h("button", { disabled, title: `s.apply(${spelled}, within=…)`, onclick: once(within) }, "Apply in"),
+          h("select.within.grow", { "aria-label": "Module" }, modules.map((path) => h("option", { value: path, title: path }, shortPath(path, 25)))),
         ),
     ];
   }
@@ -83,20 +87,20 @@ function mountPasses(app) {
     return h("button.reason", { title: "Go there", onclick }, reason, h("span.where", {}, breakable(module + more)));
   }
 
-  function card(choice, { count, error }) {
+  function card(choice, { count, error, stale }) {
     return h(
       ".card",
       {},
       choice.options.map(option),
       error && h("p.error", {}, error),
-      count === null && !error && h("p.hint", {}, "Searching…"),
+      (stale || (count === null && !error)) && h("p.hint", {}, stale ? "Searching again…" : "Searching…"),
       count > 0 && [walker(choice, count), applying(choice, count)],
       choice.refused > 0 && h("h4", {}, `${choice.refused} refused`),
       choice.reasons.map(refusal),
     );
   }
 
-  app.watch(["passes", "status", "stage"], () => {
+  app.watch(["passes", "status", "stage", "history"], () => {
     const { rows: offered, chosen: choice } = app.state.passes;
     const elements = offered.map((row) => {
       if (!rows.has(row.name)) rows.set(row.name, h(".pass", { "data-pass": row.name }, h(""), h("")));

@@ -1,7 +1,6 @@
 // The middle of the workbench: the pictures with their bars, or a listing of source.
 
 const STAGE_TABS = { graph: "Graph", python: "Python", kernel: "Kernel", script: "Script" };
-const OVERLAYS = { "": "Kind", error: "Error", time: "Time" };
 
 function mountStage(app) {
   const [bar, trail, legend, listing] = [".bar", ".trail", ".legend", ".listing"].map((c) => h(c));
@@ -10,7 +9,8 @@ function mountStage(app) {
   const layers = h(".layers", {}, Object.values(sets).map((set) => set.element));
   const graph = h(".graph-tab", {}, trail, layers, legend);
   let wasComparing = false; // Two pictures need the side panel's room.
-  let looked = app.state.stage.camera.serial;
+  // One that opens on two pictures goes to their difference first.
+  let looked = app.state.stage.mode === "diff" ? null : app.state.stage.camera.serial;
 
   function paneSet(sides, live) {
     const panes = sides.map((side) => pane(side, live));
@@ -24,7 +24,8 @@ function mountStage(app) {
         app.send("toggle", { key });
       },
       go: (key) => live && app.send("go", { key }),
-      select: (key, add) => {
+      select: (key, add, clicked) => {
+        if (live && key && clicked && app.state.stage.overlay === "sensitivity") return app.send("leave_out", { key });
         if (live) app.send("select", { key, side, add });
         if (live && key) app.showSide("inspect", { unhide: false });
       },
@@ -105,13 +106,13 @@ function mountStage(app) {
           title: index ? `Show only ${title}` : "Show the whole graph",
           onclick: () => app.send("focus", { key }),
         },
-        title,
+        pathText("", title),
       ),
     ];
     return h("nav.crumbs", { "aria-label": "Breadcrumbs" }, crumbs.map(crumb));
   }
 
-  function comparing({ steps, change, changes, removed, added }) {
+  function comparing({ steps, change, changes, removed, added, caption }) {
     const names = ["original", ...app.state.history.steps.map((step, index) => `${index} ${step.name}`)];
     const choice = (side) => {
       const onchange = ({ target }) => {
@@ -122,14 +123,16 @@ function mountStage(app) {
       return h("select", { "aria-label": side ? "Right step" : "Left step", onchange }, names.map(option));
     };
     const walk = (by) => () => app.send("change", { index: app.state.stage.comparison.change + by });
-    return [
-      choice(0),
-      choice(1),
+    const counts = () => [
+      steps ? [choice(0), choice(1)] : h("span.clip", {}, "Not in the history"),
       h("span.removed", { title: "Nodes removed" }, `−${removed}`),
       h("span.added", { title: "Nodes added" }, `+${added}`),
+    ];
+    return [
+      caption ? h("span.clip", { title: caption }, caption) : counts(),
       h(".grow"),
       iconButton("previous", "Previous change", walk(-1), { disabled: !changes }),
-      h("span.nowrap", {}, changes ? `${change + 1} of ${changes}` : "No change"),
+      h("span.nowrap", {}, changes ? `${change + 1} of ${changes}` : removed + added ? "Asserts only" : "No change"),
       iconButton("next", "Next change", walk(1), { disabled: !changes }),
     ];
   }
@@ -139,8 +142,9 @@ function mountStage(app) {
     const match = app.state.passes.chosen?.match;
     if (mode === "diff") return fill(trail, comparing(comparison), back);
     if (mode === "preview") {
-      const where = match?.module ? ` in ${match.module}` : "";
-      return fill(trail, h("span.grow.clip", {}, `Preview at ${match?.root}${where}`), back);
+      const stale = app.state.passes.rows.some((row) => row.stale && row.name === app.state.passes.chosen?.name);
+      const warning = stale && h("span.outdated", {}, "Out of date. Searching again…");
+      return fill(trail, h("span.nowrap", {}, `Preview at ${match?.root}`), pathText(".grow", match?.module ?? ""), warning, back);
     }
     const onchange = ({ target }) => app.send("noise", { shown: target.checked });
     fill(
@@ -157,11 +161,10 @@ function mountStage(app) {
     else fill(legend, kinds.map(entry));
   }
 
-  function drawBar({ tab, overlay }) {
-    const { results } = app.state;
-    const choice = ([name, label]) => {
-      const disabled = name !== "" && !results[name];
-      const title = disabled ? `Run ${name === "error" ? "Verify" : "Profile"} first` : `Colour by ${label.toLowerCase()}`;
+  function drawBar({ tab, overlay, overlays }) {
+    const choice = ({ name, label, ready }) => {
+      const disabled = !ready;
+      const title = ready ? `Colour by ${label.toLowerCase()}` : "Not measured for this program yet";
       return h("button", { "aria-pressed": name === overlay, disabled, title, onclick: () => app.send("overlay", { name }) }, label);
     };
     fill(
@@ -169,11 +172,11 @@ function mountStage(app) {
       iconButton("side", "Side panel", () => app.hideSide()),
       tabs("View", STAGE_TABS, tab, (name) => app.send("tab", { name })),
       h(".grow"),
-      h(".segments", { role: "group", "aria-label": "Colour by" }, Object.entries(OVERLAYS).map(choice)),
+      h(".segments", { role: "group", "aria-label": "Colour by" }, [{ name: "", label: "Kind", ready: true }, ...overlays].map(choice)),
     );
   }
 
-  app.watch(["stage", "pictures", "results", "history"], () => {
+  app.watch(["stage", "pictures", "history"], () => {
     const { stage } = app.state;
     if ((stage.mode === "diff") !== wasComparing) app.hideSide((wasComparing = !wasComparing));
     graph.hidden = stage.tab !== "graph";
@@ -183,6 +186,8 @@ function mountStage(app) {
     drawLegend(stage);
     drawPanes();
   });
+
+  app.watch(["passes"], () => drawTrail(app.state.stage));
 
   app.watch(["listing"], () => {
     const { title, text, html } = app.state.listing;

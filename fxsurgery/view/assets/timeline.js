@@ -12,7 +12,7 @@ function mountTimeline(app) {
     };
     return h(
       `button.step${count > applied ? ".undone" : ""}`,
-      { "aria-current": count === applied, title: `${code}\nClick to jump here, Shift-click to compare.`.trim(), onclick },
+      { "aria-current": count === applied, tabindex: count === applied ? 0 : -1, disabled: app.locked, title: `${code}\nClick to jump here, Shift-click to compare.`.trim(), onclick },
       h("i.dot"),
       name,
       sites > 0 && h("span.type", {}, `×${sites}`),
@@ -24,28 +24,38 @@ function mountTimeline(app) {
     app.send("compare", { left: right - 1, right });
   };
 
-  app.watch(["history"], () => {
+  let centred;
+  app.watch(["history", "status"], () => {
     const { history } = app.state;
     fill(steps, [{ name: "original", code: "" }, ...history.steps].map(stop));
     const here = steps.children[history.applied];
-    steps.scrollLeft = here.offsetLeft + here.offsetWidth / 2 - steps.clientWidth / 2;
+    if (centred !== history) steps.scrollLeft = here.offsetLeft + here.offsetWidth / 2 - steps.clientWidth / 2;
+    if (steps.clientWidth) centred = history;
     fill(
       tools,
-      h("button", { disabled: !history.steps.length, title: "Two steps side by side", onclick: compare }, "Compare"),
+      h("button", { disabled: app.locked || !history.steps.length, title: "Two steps side by side", onclick: compare }, "Compare"),
       copyButton("Copy the history as a script", () => app.state.history.script),
     );
   });
   return h(".timeline", {}, steps, tools);
 }
 
+const LINK_NOTICES = {
+  gone: "The kernel has stopped or restarted, so this picture is the last that it sent. Run the cells again.",
+  offline: "The connection to the kernel is lost. Clicks do nothing until it is back.",
+};
+
 function mountStatus(app) {
   const [call, label, bar] = [h(".call"), h("span.clip"), h("progress")];
-  const working = h(".working", { role: "status" }, label, bar, h("button", { onclick: () => app.send("cancel") }, "Cancel"));
+  const cancel = h("button", { onclick: () => app.link.cancel() }, "Cancel");
+  const working = h(".working", { role: "status" }, label, bar, cancel);
   app.watch(["status"], () => {
-    const { busy, code } = app.state.status;
+    const { code, busy: job } = app.state.status;
+    const busy = job ?? (app.link.state === "waiting" && { label: "Waiting for the kernel" });
     const copy = () => app.state.status.code;
     fill(call, code ? [h("code.clip", { title: code }, code), copyButton("Copy the call", copy)] : h("span.hint", {}, "Each click shows here as the Python call it stands for."));
-    working.hidden = !busy;
+    working.hidden = !busy || app.link.state === "gone";
+    cancel.hidden = !job;
     if (!busy) return;
     label.textContent = busy.label;
     if (busy.total) bar.value = busy.done / busy.total;
@@ -57,7 +67,8 @@ function mountStatus(app) {
 function mountNotice(app) {
   const place = h(".notices");
   app.watch(["status"], () => {
-    const { notice } = app.state.status;
+    const trouble = LINK_NOTICES[app.link.state];
+    const notice = trouble ? { tone: "error", text: trouble } : app.state.status.notice;
     const accept = () => {
       const { do: action, ...rest } = app.state.status.notice.message;
       app.send(action, rest);
@@ -69,8 +80,8 @@ function mountNotice(app) {
           `.notice.${notice.tone}`,
           { role: notice.tone === "error" ? "alert" : "status" },
           h("span.grow", {}, notice.text),
-          notice.offer && h("button", { onclick: accept }, notice.offer),
-          iconButton("close", "Dismiss", () => app.send("dismiss")),
+          notice.offer && h("button", { onclick: once(accept) }, notice.offer),
+          !trouble && iconButton("close", "Dismiss", () => app.send("dismiss")),
         ),
     );
   });

@@ -3,7 +3,9 @@
 const FORMATS = {
   ".pt2": "Program (.pt2)",
   ".pte": "ExecuTorch (.pte)",
+  ".onnx": "ONNX (.onnx)",
   ".py": "Python source (.py)",
+  ".json": "Recipe (.json)",
   ".html": "Report (.html)",
   ".svg": "Picture (.svg)",
   ".png": "Picture (.png)",
@@ -15,22 +17,23 @@ function mountToolbar(app) {
   const menus = { export: exportMenu(app), optimize: optimizeMenu(app) };
   const open = (which) => {
     for (const [key, menu] of Object.entries(menus)) menu.hidden = key !== which || !menu.hidden;
+    menus[which]?.querySelector("input").focus({ preventScroll: true });
   };
   const measure = (action) => () => (app.send(action), app.showSide("results"));
   const fullScreen = () => (document.fullscreenElement ? document.exitFullscreen() : app.root.requestFullscreen());
 
   app.watch(["history", "status"], () => {
-    const { history, status } = app.state;
-    const disabled = Boolean(status.busy);
-    fill(name, h("b.clip", { title: history.name }, history.name), h("span", {}, counted(history.nodes, "node")));
+    const { history } = app.state;
+    const disabled = app.locked;
+    fill(name, h("b.clip", { title: history.name }, history.name), entrySwitch(app), h("span", {}, counted(history.nodes, "node")));
     fill(
       buttons,
       iconButton("undo", "Undo", () => app.send("undo"), { disabled: disabled || !history.applied }),
       iconButton("redo", "Redo", () => app.send("redo"), { disabled: disabled || history.applied === history.steps.length }),
-      h("button.opener", { disabled, title: "s.optimize()", onclick: () => open("optimize") }, "Optimize"),
+      h("button.opener", { disabled, "data-opens": "Optimize", title: "s.optimize()", onclick: () => open("optimize") }, "Optimize"),
       h("button", { disabled, title: "s.verify()", onclick: measure("verify") }, "Verify"),
       h("button", { disabled, title: "s.profile()", onclick: measure("profile") }, "Profile"),
-      h("button.opener", { disabled, title: "s.save(…)", onclick: () => open("export") }, "Export"),
+      h("button.opener", { disabled, "data-opens": "Export", title: "s.save(…)", onclick: () => open("export") }, "Export"),
       document.fullscreenEnabled && iconButton("expand", "Full screen", fullScreen),
     );
   });
@@ -38,10 +41,22 @@ function mountToolbar(app) {
   return h("header.toolbar", {}, name, searchBox(app), buttons, Object.values(menus));
 }
 
+function entrySwitch(app) {
+  const { entries, entry } = app.state.history;
+  const onchange = ({ target }) => app.send("entry", { name: target.value });
+  const option = (name) => h("option", { value: name, selected: name === entry }, name);
+  return entries.length > 1 && h("select", { "aria-label": "Entry", title: "The entry point on show", onchange }, entries.map(option));
+}
+
+function closeMenu(menu) {
+  menu.hidden = true;
+  menu.parentElement.querySelector(`[data-opens=${menu.ariaLabel}]`).focus({ preventScroll: true });
+}
+
 function menuForm(label, submit, ...children) {
   const onsubmit = (event) => {
     event.preventDefault();
-    form.hidden = true;
+    closeMenu(form);
     submit();
   };
   const form = h("form.menu", { hidden: true, "aria-label": label, onsubmit }, children);
@@ -51,7 +66,7 @@ function menuForm(label, submit, ...children) {
 function exportMenu(app) {
   // The file's name decides, whether it was typed or a format was chosen.
   const oninput = () => {
-    const suffix = path.value.trim().match(/\.\w+$/)?.[0];
+    const suffix = path.value.trim().match(/\.\w+$/)?.[0].toLowerCase();
     if (suffix in FORMATS) format.value = suffix;
     portable.disabled = ![".pt2", ".py"].includes(format.value);
   };
@@ -74,12 +89,23 @@ function exportMenu(app) {
 }
 
 function optimizeMenu(app) {
-  const lossy = h("input", { type: "checkbox" });
+  const boxes = {};
+  const option = (name, label, disabled = false) => {
+    boxes[name] = h("input", { type: "checkbox", disabled });
+    return h("label.check", {}, boxes[name], label);
+  };
+  const { gpu } = app.state.results;
+  const run = () => {
+    app.send("optimize", Object.fromEntries(Object.entries(boxes).map(([name, box]) => [name, box.checked])));
+    app.showSide("results");
+  };
   return menuForm(
     "Optimize",
-    () => app.send("optimize", { lossy: lossy.checked }),
+    run,
     h("p.hint", {}, "Apply the built-in passes that suit this model, as steps you can undo."),
-    h("label.check", {}, lossy, "Admit FP8, which is lossy"),
+    option("compile", "Compile the rest with Inductor"),
+    option("cuda_graph", `Replay as a CUDA graph${gpu ? "" : " (no GPU)"}`, !gpu),
+    option("lossy", "Admit FP8, which is lossy"),
     h("button.primary", {}, "Run"),
   );
 }
@@ -95,7 +121,7 @@ function searchBox(app) {
     if (!hit) return;
     app.send("go", { key: hit.key });
     app.showSide("inspect");
-    app.root.querySelector(".fxs-panes:not([inert]) .fxs-canvas").focus({ preventScroll: true });
+    focusGraph(app);
     list.hidden = true;
   }
 
@@ -105,9 +131,9 @@ function searchBox(app) {
       h(
         ".hit",
         { role: "option", "aria-selected": index === active, onmousedown: (event) => (event.preventDefault(), go(app.state.hits.hits[index])) },
-        h("span.clip", {}, hit.name),
+        pathText("", hit.name),
         h("span.type.clip", {}, hit.what),
-        hit.module && h("span.where.clip", {}, hit.module),
+        hit.module && pathText(".where", hit.module),
       );
     list.hidden = document.activeElement !== input || !input.value.trim();
     const rest = total - hits.length;

@@ -1,0 +1,1 @@
+"""Fold a program, lay it out and paint it."""
