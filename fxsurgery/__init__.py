@@ -3,7 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fxsurgery import demo, epilogue, ops, passes
+from fxsurgery import adapters, demo, epilogue, ops, passes
+from fxsurgery.comparison.comparing import compare
+from fxsurgery.comparison.report import Comparison
 from fxsurgery.errors import (
     CaptureError,
     ExportError,
@@ -13,19 +15,14 @@ from fxsurgery.errors import (
     SurgeryError,
     SurgeryWarning,
 )
-from fxsurgery.export import adapters
-from fxsurgery.export.recipe import Recipe
-from fxsurgery.ir.builder import GraphBuilder, single_op_builder
-from fxsurgery.ir.diff import Diff, diff
+from fxsurgery.inspection.builder import GraphBuilder, single_op_builder
+from fxsurgery.inspection.diff import Diff, diff
+from fxsurgery.inspection.selection import Selection
+from fxsurgery.inspection.summary import Summary
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.query import Selection
-from fxsurgery.ir.summary import Summary
-from fxsurgery.measure.nonfinite import first_nonfinite
-from fxsurgery.measure.optimize import Optimization
-from fxsurgery.measure.profile import Profile
-from fxsurgery.measure.report import Report, VerificationError
-from fxsurgery.measure.verdict import Verdict
 from fxsurgery.ops.registry import TritonKernel, triton_kernel
+from fxsurgery.optimize import Optimization
+from fxsurgery.recipes.recipe import Recipe
 from fxsurgery.rewrite import (
     Binding,
     Cursor,
@@ -36,21 +33,29 @@ from fxsurgery.rewrite import (
     Rule,
     Site,
     Step,
+    either,
     make_pass,
+    maybe_cast,
+    maybe_reshape,
     precomputed,
     refuse,
     require,
     rule,
 )
 from fxsurgery.surgery import Surgery
+from fxsurgery.timing.profile import Profile
+from fxsurgery.verify.nonfinite import first_nonfinite
+from fxsurgery.verify.report import Report, VerificationError
+from fxsurgery.verify.verdict import Verdict
 
 if TYPE_CHECKING:
-    from fxsurgery.view.drawing import draw
-    from fxsurgery.view.workbench import Workbench
+    from fxsurgery.view.picture.drawing import draw
+    from fxsurgery.view.workbench.widget import Workbench
 
 __all__ = [
     "Binding",
     "CaptureError",
+    "Comparison",
     "Cursor",
     "Diff",
     "ExportError",
@@ -80,12 +85,16 @@ __all__ = [
     "VerificationError",
     "Workbench",
     "adapters",
+    "compare",
     "demo",
     "diff",
     "draw",
+    "either",
     "epilogue",
     "first_nonfinite",
     "make_pass",
+    "maybe_cast",
+    "maybe_reshape",
     "ops",
     "passes",
     "precomputed",
@@ -97,7 +106,7 @@ __all__ = [
 ]
 
 # Drawing needs packages that a GPU server may lack, so it loads on first use.
-_LAZY = {"draw": "fxsurgery.view.drawing", "Workbench": "fxsurgery.view.workbench"}
+_LAZY = {"draw": "fxsurgery.view.picture.drawing", "Workbench": "fxsurgery.view.workbench.widget"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-from fxsurgery.cli import main
+from fxsurgery.cli.app import main
 
 if __name__ == "__main__":
     main()

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from fxsurgery.ops.launching import forget_prepared
 
 # Test processes run side by side, and the tensors are small.
 torch.set_num_threads(1)
+# A shell starts a job in the background with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
@@ -17,4 +21,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fresh():
     torch.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # Test processes share the GPU.
     forget_prepared()  # Tests pretend to other GPUs, and a prepared launch would remember.

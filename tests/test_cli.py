@@ -14,8 +14,9 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import fxsurgery as fxs
-from fxsurgery import commands, demo, lab, passes
-from fxsurgery.cli import app
+from fxsurgery import demo, passes
+from fxsurgery.cli import commands, lab
+from fxsurgery.cli.app import app
 from tests.support import count, family_surgery, hugging_face
 
 ROOT = Path(__file__).parent.parent
@@ -106,6 +107,17 @@ def test_inspect():
     assert (found["matches"]["quantize_fp8"], found["matches"]["fuse_rope"]) == (3, 0)
 
 
+def test_a_file_with_entries():
+    Path("two.pt2").write_bytes((ROOT / "tests/fixtures/entries.format2.pt2").read_bytes())
+    first, second = data("inspect two.pt2")["entries"]
+    assert f"entry: {first} (--entry chooses" in run("inspect two.pt2").stdout
+    assert data(f"inspect two.pt2 --entry {second}")["entry"] == second
+    assert second in run("inspect two.pt2 --entry other", code=2).stderr
+    pytest.importorskip("graphviz")
+    run("draw two.pt2 -o two.dot")
+    assert all(name in Path("two.dot").read_text(encoding="utf-8") for name in (first, second))
+
+
 def test_draw_and_report():
     pytest.importorskip("graphviz")
     assert ".svg, .png or .dot" in run("draw silu.pt2 -o g.pdf", code=2).stderr
@@ -185,7 +197,7 @@ def test_the_json_keeps_its_keys():
 
 
 def test_an_error_is_named_by_its_public_class(monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("fxsurgery.view.layout"), "MOST_BOXES", 1)
+    monkeypatch.setattr(pytest.importorskip("fxsurgery.view.picture.layout"), "MOST_BOXES", 1)
     assert data("draw silu.pt2 -o g.svg", code=2)["error"]["type"] == "SurgeryError"
     assert data("inspect none.pt2", code=2)["error"]["type"] == "CaptureError"
 
@@ -238,7 +250,7 @@ def test_verify_takes_inputs_from_a_file_and_strict_fails_an_unchecked_site():
         ("apply silu.pt2 -o x.py --verify --inputs x.safetensors", "is an input"),
         ("apply silu.pt2 -o out.pt2 --backend xnnpack", "no backend 'xnnpack'"),
         ("apply none.pt2 -o none/out.pt2", "there is no folder none"),
-        ("apply none.pt2 -o out.onnx", "Cannot tell the format"),
+        ("apply none.pt2 -o out.gguf", "Cannot tell the format"),
         ("verify silu.pt2", "no steps to verify"),
         ("verify silu.pt2 -p cleanup --device gpu", "not a device"),
         ("verify silu.pt2 -p cleanup --inputs rules.py", "Cannot read inputs from rules.py"),
@@ -340,7 +352,27 @@ def test_lab_writes_a_notebook_for_a_file_and_overwrites_none(opened):
     assert "no file none.pt2" in run("lab none.pt2", code=2).stderr
 
 
+def test_lab_takes_options_before_the_file_and_shows_the_picture_at_once(opened):
+    fxs.Surgery(torch.sin, (torch.randn(2),)).save("wave.pt2")
+    options = ["--no-browser", "--port", "9"]
+    assert opened("lab --no-browser --port 9 wave.pt2") == ["wave.ipynb", *options]
+    (output,) = json.loads(files()["wave.ipynb"])["cells"][0]["outputs"]
+    assert ">sin<" in output["data"]["image/svg+xml"]
+    assert "Shift-Enter" in output["data"]["text/html"]
+
+
 def test_lab_without_jupyterlab_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "jupyterlab", None)
     assert 'pip install ".[lab]"' in run("lab", code=2).stderr
     assert lab.TUTORIAL not in files()
+
+
+def test_a_budget_for_the_whole_model_decides():
+    line = "verify llama.pt2 -p quantize_fp8"
+    assert "the whole model keeps" in run(f"{line} --max-kl 1 --min-sqnr-db 5").stdout
+    assert "max_kl is 0" in run(f"{line} --max-kl 0", 1).stdout
+    line = "apply silu.pt2 --rules rules.py -p right -o out.pt2"
+    assert "min_sqnr_db is 900" in run(f"{line} --verify --min-sqnr-db 900", 1).stdout
+    assert not Path("out.pt2").exists()
+    assert "add --verify" in run(f"{line} --max-kl 0", 2).output
+    assert "0 or more" in data(f"{line} --verify --max-kl -1", 2)["error"]["message"]

@@ -17,7 +17,8 @@ import sys
 from pathlib import Path
 
 import fxsurgery as fxs
-from fxsurgery import demo, lab, ops, passes
+from fxsurgery import demo, ops, passes
+from fxsurgery.cli import lab
 
 heavy = {"triton", "executorch", "anywidget", "ipywidgets", "typer"} & sys.modules.keys()
 assert not heavy, heavy
@@ -30,7 +31,7 @@ s.recipe.save("recipe.json")
 assert "<svg" in s.save("report.html").read_text(encoding="utf-8")
 assert fxs.Workbench(s)._repr_mimebundle_()
 assert "triton.jit" in ops.attention.kernel_source()
-import fxsurgery.kernels.attention
+import fxsurgery.kernels.attention.flash
 
 ours = [module for name, module in sys.modules.items() if name.startswith("fxsurgery")]
 for path in (lab.tutorial(), *filter(None, (module.__file__ for module in ours))):
@@ -73,7 +74,7 @@ def test_the_wheel_holds_every_file_and_no_other(folder):
     expected = {name for name in files_in(source / "fxsurgery") if not name.startswith("kernels/")}
     expected |= {f"kernels/{name}" for name in files_in(source / "kernels")}
     expected |= files_in(source, "notebooks/*.ipynb")
-    assert {"py.typed", "kernels/attention.py", "view/assets/main.js"} < expected
+    assert {"py.typed", "kernels/attention/flash.py", "view/assets/main.js"} < expected
     assert files_in(folder / "site" / "fxsurgery") == expected
     top = {path.name for path in (folder / "site").iterdir() if path.suffix != ".dist-info"}
     assert top == {"bin", "fxsurgery", "fxsurgery_launcher.py"}

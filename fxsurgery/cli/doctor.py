@@ -134,7 +134,7 @@ def _compiler() -> str:
 
 
 def _graphviz() -> str:
-    from fxsurgery.view.layout import TIME_LIMIT, run_graphviz
+    from fxsurgery.view.picture.layout import TIME_LIMIT, run_graphviz
 
     run_graphviz("digraph { a -> b }", "svg", TIME_LIMIT)
     return f"drew with {shutil.which('dot') or _versions('pygraphviz')}"

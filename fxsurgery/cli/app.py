@@ -63,6 +63,12 @@ Inputs = Annotated[
     Path | None,
     Option(metavar="FILE", help="Inputs to verify on: .safetensors, or tensors from torch.save."),
 ]
+MaxKl = Annotated[
+    float | None, Option(metavar="NATS", help="Fail if the whole model's logits lose more.")
+]
+MinSqnr = Annotated[
+    float | None, Option(metavar="DB", help="Fail if an output of the whole model keeps less.")
+]
 Strict = Annotated[
     bool, Option("--strict", help="Fail also on an unchecked site, or a pass that found nothing.")
 ]
@@ -100,13 +106,12 @@ def inspect(
     within: Within = None,
     depth: Annotated[int | None, Option(min=1, help="How many levels of modules.")] = None,
     find: Annotated[bool, Option("--find", help="Count each built-in pass's matches.")] = False,
+    entry: Annotated[str | None, Option(help="Which entry of several. Default: the first.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show a program's inputs, outputs and costs."""
-    _run(
-        lambda do: do.inspect(do.Job(model, recipes, passes, rules), by.value, within, depth, find),
-        as_json,
-    )
+    options = (by.value, within, depth, find, entry)
+    _run(lambda do: do.inspect(do.Job(model, recipes, passes, rules), *options), as_json)
 
 
 @app.command()
@@ -132,14 +137,15 @@ def draw(
 def apply(
     model: Model,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="The .pt2, .pte or .py to write.")
+        Path, Option("--output", "-o", metavar="FILE", help="The .pt2, .pte, .onnx or .py.")
     ],
     recipes: Recipes = None,
     passes: Passes = None,
     rules: Rules = None,
     portable: Annotated[bool, Option("--portable", help="Only PyTorch's own operators.")] = False,
     backend: Annotated[
-        str | None, Option(metavar="NAME", help="xnnpack for a .pte, aotinductor for a .pt2.")
+        str | None,
+        Option(metavar="NAME", help="xnnpack (.pte), aotinductor (.pt2), compressed-tensors."),
     ] = None,
     check: Annotated[
         bool | None,
@@ -151,17 +157,22 @@ def apply(
     verify: Annotated[bool, Option("--verify", help="Write nothing unless it verifies.")] = False,
     device: Device = None,
     inputs: Inputs = None,
+    max_kl: MaxKl = None,
+    min_sqnr_db: MinSqnr = None,
     strict: Strict = False,
     as_json: Json = False,
 ) -> None:
     """Rewrite a program and save the result."""
     if not verify and (device or inputs):
         raise typer.BadParameter("--device and --inputs are for verification: add --verify.")
+    if not verify and (max_kl, min_sqnr_db) != (None, None):
+        raise typer.BadParameter("--max-kl and --min-sqnr-db are for verification: add --verify.")
     saving = {"portable": portable, "backend": backend, "check": check}
 
     def work(do: Any) -> Any:
         job = do.Job(model, recipes, passes, rules, strict=strict)
-        return do.apply(job, output, saving, do.Trial(device, inputs) if verify else None)
+        trial = do.Trial(device, inputs, do.Budget(max_kl, min_sqnr_db)) if verify else None
+        return do.apply(job, output, saving, trial)
 
     _run(work, as_json)
 
@@ -174,6 +185,8 @@ def verify(
     rules: Rules = None,
     device: Device = None,
     inputs: Inputs = None,
+    max_kl: MaxKl = None,
+    min_sqnr_db: MinSqnr = None,
     strict: Strict = False,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="A page to write.")] = None,
     as_json: Json = False,
@@ -182,9 +195,26 @@ def verify(
 
     def work(do: Any) -> Any:
         job = do.Job(model, recipes, passes, rules, strict=strict)
-        return do.verify(job, do.Trial(device, inputs), report)
+        return do.verify(job, do.Trial(device, inputs, do.Budget(max_kl, min_sqnr_db)), report)
 
     _run(work, as_json)
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, Argument(metavar="A.pt2", help="The file to hold the other to.")],
+    b: Annotated[Path, Argument(metavar="B.pt2", help="Its port, copy or export.")],
+    inputs: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="One call's inputs: .safetensors, or from torch.save."),
+    ] = None,
+    rules: Rules = None,
+    device: Device = None,
+    entry: Annotated[str | None, Option(help="Which entry of several.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find the first place where two programs differ by more than rounding."""
+    _run(lambda do: do.compare(a, b, inputs, rules or (), device, entry), as_json)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -202,7 +232,7 @@ def lab(
     file = Path(options.pop(0)) if options and not options[0].startswith("-") else None
 
     def work(_: Any) -> Any:
-        from fxsurgery.lab import command_for
+        from fxsurgery.cli.lab import command_for
 
         command = command_for(file, options)
         print(f"Opening {command[3]}", flush=True)
@@ -261,7 +291,8 @@ def _attempt(work: Callable[[Any], Any]) -> tuple[Exit, str, dict[str, Any]]:
 
     try:
         import fxsurgery
-        from fxsurgery import SurgeryError, SurgeryWarning, commands
+        from fxsurgery import SurgeryError, SurgeryWarning
+        from fxsurgery.cli import commands
 
         warnings.simplefilter("always", SurgeryWarning)  # They are part of the result.
         try:

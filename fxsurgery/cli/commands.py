@@ -7,26 +7,30 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
 import torch
 
-from fxsurgery import doctor as checks
 from fxsurgery import passes
+from fxsurgery.cli import doctor as checks
+from fxsurgery.comparison import comparing
+from fxsurgery.comparison.report import Row
+from fxsurgery.display.table import Table
 from fxsurgery.errors import SurgeryError, SurgeryWarning, first_line, suggestion
 from fxsurgery.export.checking import CheckFailed
+from fxsurgery.export.checkpoint import BACKEND
 from fxsurgery.export.files import format_of
-from fxsurgery.export.recipe import Recipe
-from fxsurgery.export.recipe_replay import check_handed_in
-from fxsurgery.export.script import is_built_in
 from fxsurgery.ir import nodes
-from fxsurgery.ir.table import Table
-from fxsurgery.measure.report import Report
+from fxsurgery.recipes.recipe import Recipe
+from fxsurgery.recipes.replay import check_handed_in
+from fxsurgery.recipes.script import is_built_in
 from fxsurgery.rewrite import Pass, Rule, Step, foreign
 from fxsurgery.surgery import Surgery
+from fxsurgery.verify.budget import NO_BUDGET, Budget
+from fxsurgery.verify.report import Report
 
 # What --json gives of these values. Their classes may change; the keys stay.
 _COST = ("ops", "parameters", "weight_bytes", "flops", "bytes")
@@ -89,7 +93,7 @@ class Job:
         outcome.add(*steps, model=str(self.model), steps=[_step_data(step) for step in steps])
         for index, step in enumerate(steps):
             is_named = index >= len(recorded)
-            if step.after is step.before and (is_named or recorded[index].get("sites")):
+            if not step.changed and (is_named or recorded[index].get("sites")):
                 if is_named:  # The replay has warned of the others.
                     warnings.warn(f"{step.name} rewrote nothing.", SurgeryWarning, stacklevel=1)
                 if self.strict:
@@ -101,13 +105,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Trial:
-    """Where and on what to verify."""
+    """Where, on what, and within which loss to verify."""
 
     device: str | None = None
     inputs: Path | None = None
+    budget: Budget = NO_BUDGET
 
     def run(self, s: Surgery, outcome: Outcome, *, strict: bool) -> None:
-        report = s.verify(device=self.device, inputs=self.inputs and _tensors(self.inputs))
+        inputs = self.inputs and _tensors(self.inputs)
+        report = s.verify(device=self.device, inputs=inputs, **asdict(self.budget))
         outcome.add(report, verification=_report_data(report))
         if report.failures:
             outcome.fail("the rewritten program does not verify.")
@@ -116,10 +122,19 @@ class Trial:
 
 
 def inspect(
-    job: Job, by: Literal["module", "op"], within: str | None, depth: int | None, find: bool
+    job: Job,
+    by: Literal["module", "op"],
+    within: str | None,
+    depth: int | None,
+    find: bool,
+    entry: str | None,
 ) -> Outcome:
     s, outcome = job.run()
-    program = s.program
+    program = s.entries.only(entry).first
+    if len(s.entries) > 1:
+        names = list(s.entries)
+        line = f"entry: {program.entry} (--entry chooses among {', '.join(names)})"
+        outcome.add(line, entry=program.entry, entries=names)
     results: Any = program.graph.output_node().args[0]
     inputs = {node.name: nodes.describe(nodes.value_of(node)) for node in program.user_inputs}
     outputs = [
@@ -127,7 +142,7 @@ def inspect(
         for index, result in enumerate(results)
         if index not in program.written
     ]
-    summary = s.summary(by=by, within=within, depth=depth)
+    summary = s.summary(by=by, within=within, depth=depth, entry=entry)
     outcome.add(
         f"inputs: {', '.join(f'{name} {kind}' for name, kind in inputs.items()) or 'none'}",
         f"outputs: {', '.join(outputs)}",
@@ -139,27 +154,30 @@ def inspect(
         costs={key: _fields(cost, _COST) for key, cost in summary.items()},
     )
     if find:
-        counts = {name: len(s.find(each, within=within)) for name, each in passes.BUILTIN.items()}
+        counts = {
+            name: len(s.find(each, within=within, entry=program.entry))
+            for name, each in passes.BUILTIN.items()
+        }
         table = Table("\nBuilt-in passes", ("pass", "matches"), list(counts.items()), ["matches"])
         outcome.add(table, matches=counts)
     return outcome
 
 
 def draw(job: Job, output: Path, within: str | None, expand: Sequence[str] | None) -> Outcome:
-    from fxsurgery.view.drawing import draw
+    from fxsurgery.view.picture.drawing import draw
 
     _check_target(output, job, None)
     s, outcome = job.run()
-    draw(s.program, within=within, expand=expand or ()).save(output)
+    draw(s.entries, within=within, expand=expand or ()).save(output)
     outcome.add(f"Wrote {output}", output=str(output))
     return outcome
 
 
 def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None) -> Outcome:
     _check_target(output, job, trial)
-    if output.suffix == ".html":
+    if output.suffix.lower() == ".html":
         raise SurgeryError(f"apply writes no report. Use: fxsurgery verify --report {output}")
-    if format_of(output, saving["backend"]) == "source":
+    if saving["backend"] != BACKEND and format_of(output, saving["backend"]) == "source":
         _check_target(output.with_suffix(".safetensors"), job, trial)
     s, outcome = job.run(trial)
     if outcome.ok:
@@ -177,11 +195,34 @@ def apply(job: Job, output: Path, saving: Mapping[str, Any], trial: Trial | None
 def verify(job: Job, trial: Trial, report: Path | None) -> Outcome:
     if report:
         _check_target(report, job, trial)
-        if report.suffix != ".html":
+        if report.suffix.lower() != ".html":
             raise SurgeryError(f"The report is a web page: name it {report.stem}.html.")
     s, outcome = job.run(trial)
     if report:
         outcome.add(f"Wrote {s.save(report)}", output=str(report))
+    return outcome
+
+
+def compare(
+    a: Path,
+    b: Path,
+    inputs: Path | None,
+    rules: Sequence[str],
+    device: str | None,
+    entry: str | None,
+) -> Outcome:
+    _definitions(rules)  # They register the operators that the files call.
+    result = comparing.compare(a, b, inputs and _tensors(inputs), device=device, entry=entry)
+    data = {
+        "summary": result.summary,
+        "first": result.first and _row_data(result.first),
+        "rows": [_row_data(row) for row in result.rows],
+        "notes": list(result.notes),
+    }
+    outcome = Outcome()
+    outcome.add(result, comparison=data)
+    if result.first:
+        outcome.fail(f"{b} differs from {a} at {result.first.place}.")
     return outcome
 
 
@@ -271,13 +312,18 @@ def _step_data(step: Step) -> dict[str, Any]:
     return {
         "name": step.name,
         "sites": len(step.matches) or len(step.sites),
-        "nodes_before": len(step.before.nodes),
-        "nodes_after": len(step.after.nodes),
+        "nodes_before": sum(len(program.nodes) for program in step.ends[0].values()),
+        "nodes_after": sum(len(program.nodes) for program in step.ends[1].values()),
         "refusals": [
             {"rule": each.rule, "module": each.module, "reason": each.reason}
             for each in step.refusals
         ],
     }
+
+
+def _row_data(row: Row) -> dict[str, Any]:
+    names = {"a": row.a and row.a.name, "b": row.b and row.b.name}
+    return _fields(row, ("module", "ok", "reason", "error", "drift")) | names
 
 
 def _report_data(report: Report) -> dict[str, Any]:
@@ -290,6 +336,7 @@ def _report_data(report: Report) -> dict[str, Any]:
             "reason": each.reason,
             "error": each.error,
             "baseline": each.baseline,
+            "notes": list(each.notes),
         }
         for each in report.verdicts
     ]
