@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-PARTS = ("operators", "epilogue", "models")
+PARTS = ("runtime", "operators", "structure", "epilogue", "models", "generation", "packed", "zoo")
 
 failed = [part for part in PARTS if subprocess.call([sys.executable, "-m", f"benchmarks.{part}"])]
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

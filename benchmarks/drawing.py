@@ -30,8 +30,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fxsurgery as fxs
 from fxsurgery import passes
-from fxsurgery.view import layout
-from fxsurgery.view.workbench import Workbench
+from fxsurgery.view.picture import layout
+from fxsurgery.view.workbench.widget import Workbench
 
 aten = torch.ops.aten
 ROUNDS = 5

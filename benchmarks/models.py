@@ -1,6 +1,6 @@
 """Whole models after ``optimize()``, timed in turn with eager and ``torch.compile``.
 
-    python -m benchmarks.models [prefill] [replay] [encoders]
+    python -m benchmarks.models [prefill] [fp8] [replay] [bert] [gpt2] [vit]
 
 The exit status is 1 if a result is wrong; a missed speed target is marked in its table.
 """
@@ -9,9 +9,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import subprocess
-import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,13 +20,15 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import fxsurgery as fxs
-from benchmarks.timing import host_milliseconds, print_table, ratio, time_in_turn
-from fxsurgery.measure.replay import recorded
+from benchmarks import side_by_side
+from benchmarks.timing import host_milliseconds, kernel_times, print_table, ratio, time_in_turn
+from fxsurgery.runtime.cuda_graph import recorded
 
 DEVICE = torch.device("cuda")
 Calls = dict[str, Callable[[], Tensor]]
 # Deep models with random weights turn FP8's 4% at each product into a third at the end.
 MOST_LOSSY_ERROR = 0.5
+EVERYTHING = "optimize(compile=True, cuda_graph=True)"
 
 
 def build(model_class: Any, config: Any) -> nn.Module:
@@ -109,11 +108,9 @@ def replayed(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 def optimized(s: fxs.Surgery, given: Tensor, **options: Any) -> Callable[[], Tensor]:
-    started = time.perf_counter()
-    print(
-        f"\n{s.optimize(**options)}\nThat took {time.perf_counter() - started:.0f} s.", flush=True
-    )
-    return hidden_state(s.module(cuda_graph=options.get("cuda_graph", False)), given)
+    result = s.optimize(**options)
+    print(f"\n{result}", flush=True)
+    return hidden_state(result.module(), given)
 
 
 def compare(title: str, model: Any, given: Tensor, calls: Calls, targets: dict[str, float]) -> None:
@@ -126,61 +123,55 @@ def compare(title: str, model: Any, given: Tensor, calls: Calls, targets: dict[s
         most = MOST_LOSSY_ERROR if "lossy" in name else 2 * errors["eager"]
         if not error <= most:
             raise SystemExit(f"{title}: {name} is wrong, with errors of {errors}")
-    times = time_in_turn(calls, with_host=True)
+    with side_by_side.alone():
+        times = time_in_turn(calls, with_host=True)
+        host = {name: host_milliseconds(call) for name, call in calls.items()}
     rows = [
         {
             "variant": name,
             "ms": f"{times[name] / 1000:.2f}",
-            "host's ms": f"{host_milliseconds(call):.2f}",
+            "host's ms": f"{host[name]:.2f}",
             "against eager": ratio(times[name], times["eager"], 1.0 if "optimize" in name else 0),
             "against torch.compile": ratio(
                 times[name], times["torch.compile"], targets.get(name, 0)
             ),
             "relative L2 from float32": f"{errors[name]:.3f}",
         }
-        for name, call in calls.items()
+        for name in calls
     ]
     print_table(title, rows)
-
-
-def kernel_times(name: str, call: Callable[[], Tensor]) -> None:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        call()
-        torch.cuda.synchronize()
-    events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
-    events = [event for event in events if event.device_time_total >= 50]
-    rows = [
-        {
-            "kernel": event.key[:60],
-            "calls": event.count,
-            "ms": f"{event.device_time_total / 1000:.2f}",
-        }
-        for event in events
-    ]
-    print_table(f"The kernels of {name}", rows)
 
 
 def prefill() -> None:
     model, ids = llama_1b(), tokens(4, 2048)
     s = fxs.Surgery(model, (ids,))
-    lossy = fxs.Surgery(s.original)
     calls = {
         "torch.compile": compiled(model, ids),
         "restructured by hand, compiled": restructured(model, ids),
         "optimize()": optimized(s, ids),
-        "optimize(lossy=True)": optimized(lossy, ids, lossy=True),
+        EVERYTHING: optimized(fxs.Surgery(s.original), ids, compile=True, cuda_graph=True),
     }
-    targets = {"optimize()": 1.35, "optimize(lossy=True)": 1.9}
+    targets = {"optimize()": 1.35, EVERYTHING: 1.35}
     compare("Llama-1B, 4 x 2048 tokens", model, ids, calls, targets)
-    for name in targets:
-        kernel_times(name, calls[name])
+    with side_by_side.alone():
+        kernel_times(EVERYTHING, calls[EVERYTHING])
+
+
+def fp8() -> None:
+    model, ids = llama_1b(), tokens(4, 2048)
+    name = "optimize(lossy=True, cuda_graph=True)"
+    ours = optimized(fxs.Surgery(model, (ids,)), ids, lossy=True, cuda_graph=True)
+    calls = {"torch.compile": compiled(model, ids), name: ours}
+    compare("Llama-1B, 4 x 2048 tokens, with FP8", model, ids, calls, {name: 1.9})
 
 
 def replay() -> None:
     model, ids = llama_1b(), tokens(1, 128)
+    s = fxs.Surgery(model, (ids,))
     calls = {
+        "optimize()": optimized(s, ids, cuda_graph=True),
+        EVERYTHING: optimized(fxs.Surgery(s.original), ids, compile=True, cuda_graph=True),
         "torch.compile": replayed(compiled(model, ids)),
-        "optimize()": optimized(fxs.Surgery(model, (ids,)), ids, cuda_graph=True),
     }
     title = "Llama-1B, 1 x 128 tokens, as CUDA graphs but for eager"
     compare(title, model, ids, calls, {"optimize()": 1.15})
@@ -202,47 +193,51 @@ ENCODERS: dict[str, Callable[[], tuple[Any, Tensor]]] = {
 }
 
 
-def encoders() -> None:
-    for title, make in ENCODERS.items():
-        model, given = make()
-        s, peer = fxs.Surgery(model, (given,)), compiled(model, given)
-        compare(title, model, given, {"torch.compile": peer, "optimize()": optimized(s, given)}, {})
-        calls = {
-            "torch.compile": replayed(peer),
-            "optimize()": optimized(fxs.Surgery(s.original), given, cuda_graph=True),
-        }
-        compare(f"{title}, as CUDA graphs but for eager", model, given, calls, {})
+def encoder(title: str) -> None:
+    model, given = ENCODERS[title]()
+    s, peer = fxs.Surgery(model, (given,)), compiled(model, given)
+    calls = {"torch.compile": peer, "optimize()": optimized(s, given)}
+    compare(title, model, given, calls, {"optimize()": 1.0})
+    ours = optimized(fxs.Surgery(s.original), given, cuda_graph=True)
+    calls = {"torch.compile": replayed(peer), "optimize()": ours}
+    compare(f"{title}, as CUDA graphs but for eager", model, given, calls, {})
 
 
 def compiled_encoder(title: str) -> Callable[[], Tensor]:
     return compiled(*ENCODERS[title]())
 
 
-PARTS = {"prefill": prefill, "replay": replay, "encoders": encoders}
+_ENCODER_PARTS = dict(zip(("bert", "gpt2", "vit"), ENCODERS, strict=True))
+PARTS: dict[str, Callable[[], None]] = {
+    "prefill": prefill,
+    "fp8": fp8,
+    "replay": replay,
+    **{part: partial(encoder, title) for part, title in _ENCODER_PARTS.items()},
+}
+# Compiled by processes of their own, while the part that needs them runs optimize.
 PEERS: dict[str, Callable[[], Callable[[], Tensor]]] = {
     "prefill compiled": lambda: compiled(llama_1b(), tokens(4, 2048)),
     "prefill restructured": lambda: restructured(llama_1b(1), tokens(4, 2048)),
     "replay compiled": lambda: compiled(llama_1b(), tokens(1, 128)),
-    **{f"encoders {title}": partial(compiled_encoder, title) for title in ENCODERS},
+    **{f"{part} compiled": partial(compiled_encoder, t) for part, t in _ENCODER_PARTS.items()},
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
-    parser.add_argument("--compile-peer", choices=PEERS, help="only fill the compiler's cache")
+    parser.add_argument("--timeout", type=float, default=900, help="in seconds, for all")
+    parser.add_argument("--only", choices=[*PARTS, *PEERS], help="run this in this process")
     arguments = parser.parse_args()
+    if not arguments.only:
+        peers = [peer for peer in PEERS if peer.split()[0] in arguments.parts]
+        jobs = [("--only", job) for job in (*arguments.parts, *peers)]
+        return side_by_side.run("benchmarks.models", jobs, arguments.timeout)
+    side_by_side.let_optimize_time_alone()
     with torch.no_grad():
-        if arguments.compile_peer:
-            PEERS[arguments.compile_peer]()()
-            return
-        command = [sys.executable, "-m", "benchmarks.models", "--compile-peer"]
-        wanted = [peer for peer in PEERS if peer.split()[0] in arguments.parts]
-        for process in [subprocess.Popen([*command, peer]) for peer in wanted]:
-            if process.wait():
-                raise SystemExit(f"Compiling a peer failed: {process.args}")
-        for part in arguments.parts:
-            PARTS[part]()
+        if arguments.only in PARTS:
+            return PARTS[arguments.only]()
+        PEERS[arguments.only]()()
 
 
 if __name__ == "__main__":

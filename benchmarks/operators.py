@@ -27,9 +27,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils import _pytree as pytree
 
-from benchmarks.timing import figure, host_milliseconds, print_table, ratio, time_in_turn
+from benchmarks.timing import figure, print_table, ratio, time_in_turn
 from fxsurgery import ops
-from fxsurgery.ops.custom_op import CustomOp
+from fxsurgery.ir.custom_op import CustomOp
 
 Calls = dict[str, Callable[[], Any]]
 FP8_STATIC, FP8_TOKEN = "fp8_e4m3,static", "fp8_e4m3,token,amax_floor=1e-08"
@@ -195,23 +195,6 @@ def measure(work: Workload) -> dict[str, object]:
     return row
 
 
-def host_times() -> list[dict[str, object]]:
-    x, head, codes = (
-        normal(16, 128),
-        normal(1, 2, 128, 64),
-        ops.quantize(normal(16, 128), None, FP8_TOKEN),
-    )
-    calls = {
-        "attention": partial(ops.attention, head, head, head, None, True),
-        "gated_quantize": partial(ops.gated_quantize, x, x, None, "silu", FP8_TOKEN),
-        "rms_norm": partial(ops.rms_norm, x, x[0], 1e-5, "after_cast"),
-        "rope": partial(ops.rope, head, head[0, 0], head[0, 1]),
-        "scaled_linear": partial(ops.scaled_linear, *codes, *codes, None, torch.bfloat16),
-        "torch.add": partial(torch.add, x, x),
-    }
-    return [{name: 1000 * host_milliseconds(call, repeats=200) for name, call in calls.items()}]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
@@ -231,7 +214,6 @@ def main() -> None:
         tables[WORKLOADS[index].table].append(measure(WORKLOADS[index]))
     for title, rows in tables.items():
         print_table(f"{title}: microseconds (peer's time / ours)", rows)
-    print_table("Host time of one small call, microseconds", host_times())
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 import fxsurgery as fxs
+from fxsurgery.display.table import Table
 from fxsurgery.ir import graphs, nodes
-from fxsurgery.ir.table import Table
 
 IDS = torch.randint(64, (1, 16))
 

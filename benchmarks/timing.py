@@ -15,6 +15,8 @@ _HEAD_START_CYCLES = 600_000  # about 0.3 ms, in which the host queues the timed
 
 
 def hardware() -> str:
+    if not torch.cuda.is_available():
+        return f"CPU, torch {torch.__version__}"
     triton = importlib.metadata.version("triton")
     return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton}"
 
@@ -62,6 +64,24 @@ def host_milliseconds(call: Callable[[], object], repeats: int = 1) -> float:
             call()
         samples.append(time.perf_counter() - started)
     return 1000 * statistics.median(samples) / repeats
+
+
+def kernel_times(name: str, call: Callable[[], object]) -> None:
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    with profiler:
+        call()
+        torch.cuda.synchronize()
+    events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
+    events = [event for event in events if event.device_time_total >= 50]
+    rows = [
+        {
+            "kernel": event.key[:60],
+            "calls": event.count,
+            "ms": f"{event.device_time_total / 1000:.2f}",
+        }
+        for event in events
+    ]
+    print_table(f"The kernels of {name}", rows)
 
 
 def print_table(title: str, rows: Sequence[Mapping[str, object]]) -> None:

@@ -1,0 +1,104 @@
+"""``optimize`` on each family, against the best of eager and ``torch.compile``, graphed or not.
+
+    python -m benchmarks.zoo [family ...]
+
+The exit status is 1 if a result is wrong; a missed speed target is marked in its table.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fxsurgery as fxs
+from benchmarks import side_by_side
+from benchmarks.families import FAMILIES
+from benchmarks.models import DEVICE, replayed
+from benchmarks.timing import print_table, ratio, time_in_turn
+
+# Each form of optimize, with the geometric mean that it should reach.
+FORMS = {"cuda_graph": 1.0, "compile, cuda_graph": 1.25}
+
+
+def cast(given: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in given.items()}
+
+
+def measure(family: str) -> dict[str, float]:
+    """Microseconds for each variant. A result may be twice as far from float32's as eager's."""
+    torch.manual_seed(0)
+    with DEVICE:
+        model, given = FAMILIES[family]()
+    model, given = (
+        model.to(torch.bfloat16).eval().requires_grad_(False),
+        cast(given, torch.bfloat16),
+    )
+    truth = copy.deepcopy(model).float()(**cast(given, torch.float32))[0]
+
+    def call(module: Any) -> Any:
+        return lambda: module(**given)[0]
+
+    calls = {"eager": call(model), "torch.compile": call(torch.compile(model, dynamic=False))}
+    # Hugging Face's eager code may read a mask on the host, which a graph cannot record.
+    s = fxs.Surgery(model, (), given)
+    calls["captured, as a graph"] = call(s.module(cuda_graph=True))
+    calls["torch.compile, as a graph"] = replayed(calls["torch.compile"])
+    for form in FORMS:
+        result = fxs.Surgery(s.original).optimize(**dict.fromkeys(form.split(", "), True))
+        print(f"\n{family}: {result}", flush=True)
+        calls[form] = call(result.module())
+    errors = {name: float((each() - truth).norm() / truth.norm()) for name, each in calls.items()}
+    if not all(errors[form] <= 2 * errors["eager"] for form in FORMS):
+        raise SystemExit(f"{family} is wrong, with errors of {errors}")
+    with side_by_side.alone():
+        return time_in_turn(calls, rounds=10, with_host=True)
+
+
+def report(times: dict[str, dict[str, float]]) -> None:
+    best = {
+        family: min(us for n, us in each.items() if n not in FORMS)
+        for family, each in times.items()
+    }
+    rows: list[dict[str, Any]] = [
+        {"family": family, "eager, us": each["eager"], "best peer, us": best[family]}
+        | {form: ratio(each[form], best[family], float("compile" in form)) for form in FORMS}
+        for family, each in times.items()
+    ]
+    means = {
+        form: ratio(statistics.geometric_mean(times[n][form] / best[n] for n in times), 1.0, target)
+        for form, target in FORMS.items()
+    }
+    print_table("Against the best peer", [*rows, {"family": "geometric mean", **means}])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
+    parser.add_argument("--timeout", type=float, default=1200, help="in seconds, for all")
+    parser.add_argument("--into", type=Path, help="run one family here, and write its times there")
+    arguments = parser.parse_args()
+    if arguments.into:
+        side_by_side.let_optimize_time_alone()
+        with torch.no_grad():
+            arguments.into.write_text(json.dumps(measure(*arguments.families)), encoding="utf-8")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        files = {family: Path(folder, family) for family in arguments.families}
+        try:
+            jobs = [(family, "--into", str(file)) for family, file in files.items()]
+            side_by_side.run("benchmarks.zoo", jobs, arguments.timeout)
+        finally:
+            if done := {n: json.loads(f.read_bytes()) for n, f in files.items() if f.exists()}:
+                report(done)
+
+
+if __name__ == "__main__":
+    main()
