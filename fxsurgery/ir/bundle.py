@@ -14,7 +14,7 @@ from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.collectives import Share
 from fxsurgery.ir.generation import PREFILL, Generation
 from fxsurgery.ir.program import Program
-from fxsurgery.ir.stored import stored_bytes
+from fxsurgery.ir.stored import Spare, fetched, handles, spares_in, stored_bytes
 
 
 class Bundle(Mapping[str, Program]):
@@ -67,8 +67,12 @@ class Bundle(Mapping[str, Program]):
     @property
     def weight_bytes(self) -> int:
         """Without the state. A weight that several entries or names share counts once."""
-        weights = (weight for program in self.values() for weight in program.constants.values())
+        weights = (w for program in self.values() for w in handles(program.constants).values())
         return sum({id(each): stored_bytes(each) for each in weights}.values())
+
+    @property
+    def spares(self) -> set[Spare]:
+        return spares_in(program.weights for program in self.values())
 
     def only(self, entry: str | None) -> Bundle:
         """One entry, or for None all of them."""
@@ -103,17 +107,17 @@ class Bundle(Mapping[str, Program]):
             str(other.input_specs[name].target): weight
             for other in self.values()
             if other.entry != program.entry
-            for name, weight in other.weights.items()
+            for name, weight in handles(other.weights).items()
         }
-        specs, weights, changed = dict(program.input_specs), dict(program.weights), False
+        specs, weights, changed = dict(program.input_specs), dict(handles(program.weights)), False
         taken = set(graphs.enclosing(store))
         used = taken | {str(spec.target) for spec in specs.values()}
-        for name, weight in program.weights.items():
+        for name, weight in handles(program.weights).items():
             key = str(specs[name].target)
             if key not in taken or store.get(key) is weight:
                 continue
             changed = True
-            if name in program.state or same_weight(store.get(key), weight):
+            if name in program.state or same_weight(fetched(store.get(key)), fetched(weight)):
                 weights[name] = store[key]
             else:
                 used.add(key := graphs.unused_name(key, used))

@@ -10,6 +10,7 @@ from torch import fx
 from torch.fx import GraphModule, Node
 
 from fxsurgery.ir import collectives, graphs, nodes
+from fxsurgery.ir.stored import fetched
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
@@ -31,7 +32,7 @@ class Interpreter:
         values: dict[Node, Any] = {}
         readers = {node: len(node.users) for node in graph.nodes}
         for node in graph.nodes:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: fetched(values[n]))
             if node.op == "output":
                 return args[0]
             if node.op == "placeholder":
@@ -104,9 +105,10 @@ def runnable(
 def evaluate(outputs: Sequence[Node], lookup: Callable[[Node], Any]) -> tuple[Any, ...]:
     """The real values of nodes, computing only what they need. ``lookup`` feeds placeholders."""
     values: dict[Node, Any] = {}
-    interpreter = Interpreter()
+    interpreter, needed = Interpreter(), graphs.ancestors(outputs)
+    last_reader = {source: node for node in needed for source in node.all_input_nodes}
     with torch.no_grad():
-        for node in graphs.ancestors(outputs):
+        for node in needed:
             if node.op == "placeholder":
                 values[node] = lookup(node)
             elif node.op == "get_attr":
@@ -114,4 +116,8 @@ def evaluate(outputs: Sequence[Node], lookup: Callable[[Node], Any]) -> tuple[An
             else:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 values[node] = interpreter.call(node, args, kwargs)
+                del args, kwargs
+            for source in node.all_input_nodes:
+                if last_reader[source] is node and source not in outputs:
+                    del values[source]
     return tuple(values[node] for node in outputs)

@@ -29,7 +29,7 @@ from fxsurgery.ir.dialect import ATEN, Dialect
 from fxsurgery.ir.generation import Generation
 from fxsurgery.ir.placement import Sharding
 from fxsurgery.ir.public import public
-from fxsurgery.ir.stored import Weights
+from fxsurgery.ir.stored import Weights, handles
 
 FORWARD = "forward"
 _MUTATIONS = (
@@ -200,8 +200,11 @@ class Program:
         self.check_inputs(self.calling.flatten(*call))
         return call
 
-    def flat_inputs(self, inputs: Inputs | None = None) -> list[Any]:
-        """A value for every placeholder, from a call's inputs or else the example's."""
+    def flat_inputs(self, inputs: Inputs | None = None, *, lazy: bool = False) -> list[Any]:
+        """A value for every placeholder, from a call's inputs or else the example's.
+
+        With ``lazy`` the weights are handles, which our interpreter fetches as it reads them.
+        """
         inputs = inputs or self.example_inputs
         if inputs is None:
             raise SurgeryError(
@@ -210,7 +213,8 @@ class Program:
         given = self.calling.flatten(*inputs)
         self.check_inputs(given)
         given = list(map(in_order, given, self.input_orders))
-        values = {**self.weights, **dict(zip(map(str, self.user_inputs), given, strict=True))}
+        weights = handles(self.weights) if lazy else self.weights
+        values = {**weights, **dict(zip(map(str, self.user_inputs), given, strict=True))}
         return [values.get(node.name) for node in graphs.placeholders(self.graph)]
 
     def check_inputs(self, given: Sequence[Any]) -> None:
@@ -251,7 +255,7 @@ class Program:
 
         ``added`` gives the state-dict key and value of each new placeholder.
         """
-        specs, weights = dict(self.input_specs), dict(self.weights)
+        specs, weights = dict(self.input_specs), dict(handles(self.weights))
         for name, (target, tensor) in (added or {}).items():
             specs[name] = InputSpec(InputKind.BUFFER, TensorArgument(name), target, persistent=True)
             weights[name] = tensor

@@ -5,9 +5,15 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
+
+PLENTY = 1 << 30  # Bytes of computed weights that are worth making twice.
+
+_streaming = ContextVar("streaming", default=False)
 
 
 def parts_of(weight: Any) -> list[Tensor]:
@@ -19,6 +25,8 @@ def parts_of(weight: Any) -> list[Tensor]:
 
 
 def stored_bytes(weight: Any) -> int:
+    if isinstance(weight, Spare):
+        return weight.nbytes
     return sum(part.numel() * part.element_size() for part in parts_of(weight))
 
 
@@ -29,22 +37,27 @@ class Spare:
     """
 
     def __init__(self, tensor: Tensor, again: Callable[[], Tensor] | None) -> None:
-        self._again = again
-        self._hold(tensor)
+        self._again, self.nbytes, self.is_meta = again, stored_bytes(tensor), tensor.is_meta
+        self._held: Tensor | None = self._noted(tensor)
 
-    def _hold(self, tensor: Tensor) -> Tensor:
-        self._held: Tensor | None = tensor
+    def _noted(self, tensor: Tensor) -> Tensor:
         self.seen = weakref.ref(tensor)
         _SPARES[id(tensor)] = self
         return tensor
 
     def get(self) -> Tensor:
-        """The same object for as long as anyone has it, and at least until the next release."""
+        """The same object for as long as anyone has it.
+
+        It then stays until the next release, unless weights are being streamed.
+        """
         tensor = self.seen()
         if tensor is None:
             assert self._again is not None
-            tensor = self._again()
-        return self._hold(tensor)
+            with _streamed():  # What it is made from is not needed afterwards.
+                tensor = self._noted(self._again())
+        if not _streaming.get():
+            self._held = tensor
+        return tensor
 
     def release(self) -> None:
         held = self._held
@@ -61,12 +74,10 @@ class Weights(Mapping[str, Any]):
     """Weights by name. Those that steps have made stay spare ones, wherever they are taken."""
 
     def __init__(self, weights: Mapping[str, Any]) -> None:
-        self._entries = {name: _spare_of(weight) or weight for name, weight in weights.items()}
-        self.spares = [each for each in self._entries.values() if isinstance(each, Spare)]
+        self._entries = {name: _spare_of(each) or each for name, each in handles(weights).items()}
 
     def __getitem__(self, name: str) -> Any:
-        entry = self._entries[name]
-        return entry.get() if isinstance(entry, Spare) else entry
+        return fetched(self._entries[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -86,11 +97,44 @@ def _spare_of(weight: Any) -> Spare | None:
     return spare if spare is not None and spare.seen() is weight else None
 
 
-def keep_only(
-    current: Iterable[Mapping[str, Any]], others: Iterable[Mapping[str, Any]]
-) -> list[Any]:
-    """Release the spare weights that only ``others`` have. Returns those of ``current``."""
-    kept = {spare: spare.get() for each in current for spare in getattr(each, "spares", ())}
-    for spare in {spare for each in others for spare in getattr(each, "spares", ())} - kept.keys():
+def handles(weights: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The weights with the spare ones unmade. A handle is the same object for its weight's life."""
+    return weights._entries if isinstance(weights, Weights) else weights
+
+
+def fetched(handle: Any) -> Any:
+    return handle.get() if isinstance(handle, Spare) else handle
+
+
+def spares_in(stores: Iterable[Mapping[str, Any]]) -> set[Spare]:
+    return {each for store in stores for each in handles(store).values() if isinstance(each, Spare)}
+
+
+def are_plenty(spares: Iterable[Spare]) -> bool:
+    return sum(spare.nbytes for spare in spares) >= PLENTY
+
+
+def keep_only(kept: set[Spare], others: set[Spare]) -> list[Tensor]:
+    """Release ``others``, and only then make ``kept``. Returns the tensors of those."""
+    for spare in others - kept:
         spare.release()
-    return list(kept.values())
+    return [spare.get() for spare in kept]
+
+
+@contextmanager
+def streaming(spares: set[Spare], *, release: bool = False) -> Iterator[None]:
+    """If these are plenty, a released weight takes memory only while it is in use."""
+    plenty = are_plenty(spares)
+    if plenty and release:
+        keep_only(set(), spares)
+    with _streamed(plenty or _streaming.get()):
+        yield
+
+
+@contextmanager
+def _streamed(on: bool = True) -> Iterator[None]:
+    token = _streaming.set(on)
+    try:
+        yield
+    finally:
+        _streaming.reset(token)

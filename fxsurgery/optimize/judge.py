@@ -14,12 +14,13 @@ from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.custom_op import custom_op_of
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.stored import are_plenty, keep_only, streaming
 from fxsurgery.ops.availability import triton_problem
 from fxsurgery.optimize.candidates import Candidate
 from fxsurgery.optimize.result import Decision
 from fxsurgery.parallel import job
 from fxsurgery.rewrite import Step
-from fxsurgery.rewrite.step import Site
+from fxsurgery.rewrite.step import Site, spares_of
 from fxsurgery.runtime import running
 from fxsurgery.runtime.compiler import CompileError
 from fxsurgery.timing import node_times, stopwatch
@@ -44,8 +45,18 @@ class Judge:
 
     def times(self, entry: str, variants: Sequence[tuple[Bundle, Form]]) -> list[Timing]:
         alone = [(bundle.only(entry), form) for bundle, form in variants]
-        own = stopwatch.time_programs(alone, {entry: self.timed[entry]}, self.device)
-        return job.agreed("a timing", own, _of_the_slowest)
+        inputs, spares = {entry: self.timed[entry]}, [bundle.spares for bundle, _ in alone]
+        everything = set[Any]().union(*spares)
+        if not all(are_plenty(everything - own) for own in spares):
+            timings = stopwatch.time_programs(alone, inputs, self.device)
+        else:  # One's weights at a time, there and back, so that a drift affects all alike.
+            samples: list[list[float]] = [[] for _ in alone]
+            for index in (*range(len(alone)), *reversed(range(len(alone)))):
+                keep_only(spares[index], everything)
+                (timing,) = stopwatch.time_programs([alone[index]], inputs, self.device)
+                samples[index] += timing.samples
+            timings = [Timing(tuple(each)) for each in samples]
+        return job.agreed("a timing", timings, _of_the_slowest)
 
     def steps(
         self, before: Bundle, steps: tuple[Step, ...], after: Bundle, of: Candidate, form: Form
@@ -64,7 +75,8 @@ class Judge:
             original = Bundle(map(before.__getitem__, changed))
             inputs = {entry: self._inputs[entry] for entry in changed}
             inputs = inputs if len(changed) > 1 else inputs[changed[0]]
-            report = verify(original, steps, device=self.device, inputs=inputs)
+            with streaming(before.spares | spares_of(steps), release=True):
+                report = verify(original, steps, device=self.device, inputs=inputs)
             if doubts := (*report.failures, *report.unchecked):
                 objection = f"it does not verify at {doubts[0].site}: {doubts[0].reason}"
             objection = job.objection(objection)

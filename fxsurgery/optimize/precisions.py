@@ -20,12 +20,14 @@ from fxsurgery.errors import SurgeryError
 from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.calling import Inputs
+from fxsurgery.ir.stored import fetched, streaming
 from fxsurgery.ops.few_rows import MOST_ROWS
 from fxsurgery.optimize import loss
 from fxsurgery.optimize.plans import Plan, Plans
 from fxsurgery.optimize.sensitivity import Row, batches_by_entry, rows_of, weights_read
 from fxsurgery.optimize.site_losses import Metric, loss_in
 from fxsurgery.rewrite import Site, Step
+from fxsurgery.rewrite.step import spares_of
 from fxsurgery.verify.budget import Budget, loss_text
 
 Goal = Literal["speed", "size"]
@@ -81,12 +83,14 @@ class PrecisionSearch:
         """The steps of the best plan within the budget; or of the mildest, and an objection."""
         trials = [make_step(bundle, passes.quantize_weights(to="int8"))]
         by_activations = self._goal == "speed" and not self._is_bound_by_memory(bundle, trials[0])
-        if by_activations:
-            trials = [make_step(bundle, passes.quantize_fp8)]
-        else:
-            trials.append(make_step(bundle, passes.quantize_weights(to="int4")))
+        with streaming(spares_of(trials), release=True):
+            if by_activations:
+                trials = [make_step(bundle, passes.quantize_fp8)]
+            else:
+                trials.append(make_step(bundle, passes.quantize_weights(to="int4")))
         ranking = {e: self._fitting[e] or self.held_out[e] for e in self._batches}
-        rows = rows_of(trials, ranking, self._metric, self._device)
+        with streaming(spares_of(trials), release=True):
+            rows = rows_of(trials, ranking, self._metric, self._device)
         formats = ["fp8"] if by_activations else ["int8", "int4"]
         choices = self._in_order(bundle, dict(zip(formats, rows, strict=True)))
         matches = {site.match: _keys(bundle, site) for site in trials[0].sites}
@@ -123,12 +127,14 @@ class PrecisionSearch:
         estimates = [0.0, *itertools.accumulate(choice.loss for choice in choices)]
         most, tried = self._most_loss(), dict[int, Plan]()
         within, over, best, objection = 0, len(choices) + 1, tuple[Step, ...](), ""
+        steps = best
         while within + 1 < over and len(tried) < (_ROUNDS if within else _MOST_ROUNDS):
             aim = (1 + _CLOSE_ENOUGH) / 2 * share * most / max(factor, 1e-9)
             count = min(max(bisect.bisect(estimates, aim) - 1, within + 1), over - 1)
             if not within and len(tried) >= _ROUNDS:  # The estimates mislead.
                 count = max(min(count, over // 2), 1)
-            steps = steps_for(count)
+            with streaming(spares_of((*best, *steps)), release=True):
+                steps = steps_for(count)
             after = after_steps(steps, bundle)
             figures = loss.compared(self._captured, after, self.held_out, self._device, "batch")
             measured = max(loss_in(each, self._metric) for each in figures)
@@ -201,7 +207,7 @@ def _keys(bundle: Bundle, site: Site) -> list[str]:
     assert site.match is not None
     varying = [node for node in site.before.inputs if not site.match._reader.is_constant(node)]
     read = weights_read(bundle[site.entry], site.before.outputs, varying)
-    return [key for key, weight in read.items() if weight.dim() > 1]
+    return [key for key, weight in read.items() if fetched(weight).dim() > 1]
 
 
 def _units(bundle: Bundle, rows: Sequence[Row]) -> dict[str, tuple[str, ...]]:

@@ -12,6 +12,7 @@ from fxsurgery.inspection.summary import short_figure
 from fxsurgery.ir import nodes
 from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.generation import DECODE
+from fxsurgery.ir.stored import streaming
 from fxsurgery.optimize.candidates import PRECISIONS, Candidate, candidates
 from fxsurgery.optimize.judge import Judge, gain, total
 from fxsurgery.optimize.precisions import Goal, MakeStep, PrecisionSearch, after_steps
@@ -140,7 +141,8 @@ def _tried(
 ) -> tuple[list[Decision], Bundle]:
     after, steps, decisions = before, list[Step](), list[Decision]()
     for each in candidate.passes:
-        step = make_step(after, each, entry)
+        with streaming(after.spares, release=candidate.replaces_weights):
+            step = make_step(after, each, entry)
         slower = judge.slower_kinds(step) if candidate.by_kind else {}
         for reason, sites in slower.items():
             left_out = make_step(after, each, entry, at=[site.match for site in sites])

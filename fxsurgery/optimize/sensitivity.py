@@ -21,7 +21,7 @@ from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.generation import PREFILL
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.public import public
-from fxsurgery.ir.stored import stored_bytes
+from fxsurgery.ir.stored import handles, stored_bytes
 from fxsurgery.optimize.site_losses import Metric, metric_of, site_losses
 from fxsurgery.rewrite import Site, Step
 from fxsurgery.rewrite.match import counted
@@ -162,9 +162,9 @@ def rows_of(
 
 
 def weights_read(program: Program, ends: Sequence[Node], stop: Sequence[Node]) -> dict[str, Any]:
-    """By key: the weights from which ``ends`` follow, short of the activations ``stop``."""
+    """By key: handles of the weights from which ``ends`` follow, short of ``stop``."""
     read = (n for n in graphs.ancestors(ends, stop) if n.name in program.constants)
-    return {str(program.input_specs[n.name].target): program.weights[n.name] for n in read}
+    return {str(program.input_specs[n.name].target): handles(program.weights)[n.name] for n in read}
 
 
 def _savings(part: Step) -> Iterator[tuple[Site, int, int]]:
@@ -181,7 +181,7 @@ def _savings(part: Step) -> Iterator[tuple[Site, int, int]]:
             ]
         )
     readers = Counter(id(weight) for pair in sides for read in pair for weight in read.values())
-    before, after = ({id(w) for w in p.constants.values()} for p in (part.before, part.after))
+    before, after = (set(map(id, handles(p.constants).values())) for p in (part.before, part.after))
     for site, (old, new) in zip(part.sites, sides, strict=True):
         gone = sum(stored_bytes(w) / readers[id(w)] for w in old.values() if id(w) not in after)
         made = sum(stored_bytes(w) / readers[id(w)] for w in new.values() if id(w) not in before)

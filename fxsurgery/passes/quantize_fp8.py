@@ -32,7 +32,20 @@ from fxsurgery.rewrite import (
 
 _FLOOR = 1e-12  # A row of zeros would otherwise get the scale 0, and NaN for codes.
 _PER_ROW = ops.QuantScheme("fp8_e4m3", "token", amax_floor=_FLOOR)
+_ELEMENTS_AT_ONCE = 1 << 26
 _STATIC = ops.QuantScheme("fp8_e4m3", "static")
+
+
+def _quantised_rows(weight: Tensor) -> tuple[Tensor, ...]:
+    """A large weight goes in pieces, since each step copies it in float32."""
+    if weight.numel() <= _ELEMENTS_AT_ONCE:
+        return tuple(ops.quantize.reference(weight, None, str(_PER_ROW)))
+    rows = max(1, _ELEMENTS_AT_ONCE // weight.shape[1])
+    pieces = [
+        ops.quantize.reference(weight[start : start + rows], None, str(_PER_ROW))
+        for start in range(0, len(weight), rows)
+    ]
+    return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
 
 def fp8_linear(
@@ -49,8 +62,7 @@ def fp8_linear(
         unit = amax / _STATIC.highest
         scale = precomputed(torch.full((), unit, dtype=torch.float32, device=x.device), "x_scale")
         codes, _ = call_if_fit(ops.quantize, x, scale, str(_STATIC))
-    channels = weight.t() if transposed else weight
-    weight_codes, weight_scale = ops.quantize.reference(channels, None, str(_PER_ROW))
+    weight_codes, weight_scale = _quantised_rows(weight.t() if transposed else weight)
     result = call_if_fit(
         ops.scaled_linear,
         codes,

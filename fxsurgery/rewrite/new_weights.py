@@ -12,7 +12,7 @@ from torch.fx import Node
 from fxsurgery.ir import graphs, interpreter, nodes, shims
 from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.shims import OpOverload
-from fxsurgery.ir.stored import Spare
+from fxsurgery.ir.stored import Spare, handles
 from fxsurgery.rewrite.reader import GraphReader
 
 if TYPE_CHECKING:
@@ -56,7 +56,8 @@ def derivation(node: Node, reader: GraphReader, operands: Mapping[Node, Node] = 
         elif each.op == "get_attr":
             labels[each] = f"attribute {id(graphs.attribute(each))}"
         else:
-            labels[each] = id(reader.constant(each))
+            reader.check_constant(each)
+            labels[each] = id(handles(reader.weights or {})[each.name])
     return tuple(labels.values())
 
 

@@ -172,14 +172,17 @@ class GraphReader:
         """Whether the value depends on unchanging weights alone, if on anything."""
         return node in self._constants
 
-    def constant(self, node: Node) -> Any:
-        """The real value of a constant node. Refuses the site if there is none."""
+    def check_constant(self, node: Node) -> None:
         if not self.is_constant(node):
             refuse(
                 f"{node.name} depends on the inputs, so it has no value before the model runs"
                 if self.weights is not None
                 else f"the value of {node.name} is needed, but {self.no_weights}"
             )
+
+    def constant(self, node: Node) -> Any:
+        """The real value of a constant node. Refuses the site if there is none."""
+        self.check_constant(node)
         weights = self.weights or {}
         with shims.outside_any_trace():
             return interpreter.evaluate([node], lambda placeholder: weights[placeholder.name])[0]

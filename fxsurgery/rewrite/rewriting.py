@@ -12,6 +12,7 @@ from fxsurgery.errors import RewriteError, first_line
 from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.stored import handles
 from fxsurgery.rewrite.match import Found, Match
 from fxsurgery.rewrite.new_weights import Computed
 from fxsurgery.rewrite.planning import settle
@@ -140,9 +141,10 @@ def _drop_abandoned_weights(program: Program, copies: Mapping[Node, Node]) -> No
     """Weights that the step left unused leave the program, with any unused tied twin."""
     held = [node for node in graphs.placeholders(program.graph) if node.name in program.constants]
     unused = [node for node in held if all(map(nodes.is_metadata_check, copies[node].users))]
-    abandoned = {id(program.weights[node.name]) for node in unused if node.users}
+    weights = handles(program.weights)
+    abandoned = {id(weights[node.name]) for node in unused if node.users}
     for node in unused:
-        if id(program.weights[node.name]) in abandoned:
+        if id(weights[node.name]) in abandoned:
             for dead in (*copies[node].users, copies[node]):
                 dead.graph.erase_node(dead)
 

@@ -15,7 +15,7 @@ from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.program import FORWARD, Program
 from fxsurgery.ir.public import public
-from fxsurgery.ir.stored import keep_only
+from fxsurgery.ir.stored import Spare, keep_only, spares_in
 from fxsurgery.rewrite.match import Match, counted, refusal_lines
 from fxsurgery.rewrite.refusal import Refusal
 from fxsurgery.rewrite.rules import DEFAULT_BUDGET_DB, Accuracy
@@ -120,7 +120,10 @@ class Step:
         return "\n".join([head, *refusal_lines(self.refusals)])
 
 
+def spares_of(steps: Iterable[Step]) -> set[Spare]:
+    return spares_in(part.after.weights for step in steps for part in step.parts)
+
+
 def keep_weights_of(current: Bundle, steps: Iterable[Step]) -> list[Any]:
     """Give up the memory of the steps' other weights. Returns the tensors that are to stay."""
-    others = (part.after.weights for step in steps for part in step.parts)
-    return keep_only((program.weights for program in current.values()), others)
+    return keep_only(current.spares, spares_of(steps))

@@ -18,6 +18,7 @@ from fxsurgery.ir.generation import PREFILL
 from fxsurgery.ir.interpreter import Interpreter
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
+from fxsurgery.ir.stored import handles
 from fxsurgery.progress import checkpoint
 
 Device = torch.device | str | None
@@ -59,7 +60,7 @@ def on_device(values: Any, device: torch.device) -> Any:
 
 def choose_device(program: Program, device: Device) -> torch.device:
     """The device asked for; or else the program's accelerator, a GPU, or the CPU."""
-    if any(isinstance(weight, Tensor) and weight.is_meta for weight in program.weights.values()):
+    if any(getattr(weight, "is_meta", False) for weight in handles(program.weights).values()):
         raise SurgeryError(
             f"{program.name} is on the meta device, so it has no values to measure. "
             "Replay the steps on the model with its real weights."
@@ -114,7 +115,7 @@ def same_random_state(device: torch.device) -> Iterator[None]:
 def input_sets(program: Program, inputs: Any) -> list[Inputs]:
     """One call's inputs, or a list of several calls'; by default the example's."""
     if inputs is None:
-        program.flat_inputs()
+        program.flat_inputs(lazy=True)
         assert program.example_inputs is not None
         return [program.example_inputs]
     if program.generation is not None and program.entry == PREFILL:
@@ -138,9 +139,11 @@ def _with_masks(prompts: Any) -> Any:
     return prompts if is_one_call else list(map(_with_masks, prompts))
 
 
-def arguments_for(program: Program, inputs: Inputs, device: torch.device) -> list[Any]:
+def arguments_for(
+    program: Program, inputs: Inputs, device: torch.device, *, lazy: bool = False
+) -> list[Any]:
     """A value for each placeholder."""
-    return program.flat_inputs(copied_inputs(inputs, device))
+    return program.flat_inputs(copied_inputs(inputs, device), lazy=lazy)
 
 
 def copied_inputs(inputs: Inputs, device: torch.device) -> Inputs:

@@ -47,7 +47,7 @@ class Call:
 def arguments_for(
     program: Program, inputs: Inputs, state: State, device: torch.device
 ) -> list[Any]:
-    given = running.arguments_for(program, inputs, device)
+    given = running.arguments_for(program, inputs, device, lazy=True)
     if not state:
         return given
     held = (state.get(_key(program, node.name)) for node in graphs.placeholders(program.graph))

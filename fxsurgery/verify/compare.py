@@ -92,9 +92,11 @@ class Truth:
 
     def differences(self, value: Any) -> Tensor:
         other = as_real(value)
-        differences = other - self.values
         if self.all_ordinary and largest(other) < HUGE:
-            return differences
+            is_copy = isinstance(value, Tensor) and value.dtype.itemsize < 8
+            fits = is_copy and other.shape == self.values.shape and other.is_contiguous()
+            return other.sub_(self.values) if fits else other - self.values
+        differences = other - self.values
         return differences.where((other.abs() < HUGE) & (self.values.abs() < HUGE), 0.0)
 
     def distance(self, value: Any) -> Distance:

@@ -88,7 +88,7 @@ class Elements:
         ``hidden``: a kernel may cancel terms in a way that no graph shows, as in ``1 + erf(x)``.
         """
         old, new, keep = self.sides.old, self.sides.unfolded, dtype if self.on_ties else None
-        stored = [new.sources[index] for index in new.rounded]
+        stored = new.stored()
         for pair in range(_PAIRS_OF_RUNS):
             for run in (2 * pair, 2 * pair + 1):
                 if hidden and pair < 2 and self.sides.site.match:

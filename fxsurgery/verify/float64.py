@@ -1,7 +1,7 @@
 """Evaluate a graph in float64: the function that it stands for, without its rounding.
 
 Casts between 16- and 32-bit floats vanish, casts to 8 bits stay, and custom ops run through their
-references. Each weight is widened for one call only.
+references. Each weight is widened for one call only, and a large one in pieces.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from fxsurgery.ir import nodes, shims
 from fxsurgery.ir.custom_op import by_role, custom_op_for
 from fxsurgery.ir.interpreter import retargeted
 from fxsurgery.ir.shims import OpOverload, TorchDispatchMode
+from fxsurgery.verify import large_weights
 from fxsurgery.verify.bounds import Guarded, Unsafe, may_assert
 
 aten = torch.ops.aten
@@ -63,6 +64,12 @@ class Float64(Guarded):
             return widened(super().compute(node, args, kwargs))
         if op in (aten.view.dtype, aten.view_copy.dtype):
             return self._in_own_dtype(node, args, kwargs)
+        if large_weights.is_viewed(node, args):
+            return super().compute(node, args, kwargs)  # Its readers widen what they read.
+        return large_weights.by_channels(self._widened_call, node, args, kwargs)
+
+    def _widened_call(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        op, name = nodes.operator_of(node), nodes.op_name(node)
         try:
             return self._in_float64(node, op, *widened((args, kwargs)))
         except (torch.OutOfMemoryError, Unsafe):

@@ -74,6 +74,7 @@ class Trial:
         self._asks = (probe or probes.MADE_UP).asks
         self._on_ties = probe in (probes.TIES, probes.THRESHOLDS)
         self._own = sides.in_own_dtypes(values) if self._on_ties else values
+        self._stored = sides.new.stored()  # Or each run might make them again.
         self._usual_sizes = dict(enumerate(usual_sizes))
         self.survey = Survey(device)
         self._finding = Finding()
@@ -176,7 +177,7 @@ class Trial:
         """The effect of literals rounded to float32, and of new weights rounded to their dtype."""
         moved = self._sensitivity(lambda x, seed: perturbed(x, seed, like=torch.float32))
         side = self._sides.unfolded
-        perturber = PerturbedWeights(self._device, [side.sources[index] for index in side.rounded])
+        perturber = PerturbedWeights(self._device, side.stored())
         stored = perturber.perturbed(self._run(perturber, side))
         return [
             8 * inputs.l2 + _FACTOR * Truth(unfolded).distance(value).l2

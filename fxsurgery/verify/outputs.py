@@ -77,7 +77,7 @@ def result_nodes(program: Program) -> dict[str, Node]:
 
 
 def of(program: Program, runner: running.Runner, inputs: Inputs) -> Outputs:
-    arguments = running.arguments_for(program, inputs, runner.device)
+    arguments = running.arguments_for(program, inputs, runner.device, lazy=True)
     with running.same_random_state(runner.device):
         results = runner.run(program.graph_module, arguments)
     return named_outputs(program, running.on_device(results, runner.device))

@@ -17,6 +17,7 @@ from fxsurgery.ir import graphs, nodes
 from fxsurgery.ir.canonical import identity_input
 from fxsurgery.ir.graphs import Region
 from fxsurgery.ir.shims import pytree
+from fxsurgery.ir.stored import fetched, handles
 from fxsurgery.rewrite.step import Site, Step
 from fxsurgery.runtime.running import (
     Runner,
@@ -41,7 +42,11 @@ class Side:
     rounded: frozenset[int] = frozenset()
 
     def arguments(self, values: Sequence[Any]) -> list[Any]:
-        return [values[source] if isinstance(source, int) else source for source in self.sources]
+        return [values[each] if isinstance(each, int) else fetched(each) for each in self.sources]
+
+    def stored(self) -> list[Any]:
+        """The ``rounded`` weights. While the list lives, ``arguments`` gives these very objects."""
+        return [fetched(self.sources[index]) for index in self.rounded]
 
     def run(self, runner: Runner, arguments: Sequence[Any]) -> list[Any]:
         with same_random_state(runner.device) if self.random else contextlib.nullcontext():
@@ -104,13 +109,13 @@ class Sides:
         """A weight of the new program, or the old program's node for state and for inputs."""
         old, new = self.step.before, self.step.after
         if not self.site.graph and placeholder.name in new.weights:
-            weight, key = new.weights[placeholder.name], new.input_specs[placeholder.name].target
+            key = new.input_specs[placeholder.name].target
             for node in graphs.placeholders(old.graph) if old.state else ():
                 if node.name in old.state and old.input_specs[node.name].target == key:
-                    was = old.weights[node.name]
+                    was, weight = old.weights[node.name], new.weights[placeholder.name]
                     if nodes.type_of(was) == nodes.type_of(weight) and identical(was, weight):
                         return node
-            return weight
+            return handles(new.weights)[placeholder.name]
         position = graphs.placeholders(placeholder.graph).index(placeholder)
         if self.site.graph:
             return graphs.placeholders(self.site.before.outputs[0].graph)[position]
@@ -154,7 +159,7 @@ class Sides:
             graph_module, feeds = _fed_from(self._before.inputs, graph_module, feeds)
         self.needs += dict.fromkeys(f for f in feeds if isinstance(f, Node) and f not in self.needs)
         sources = tuple(self.needs.index(f) if isinstance(f, Node) else f for f in feeds)
-        kept = self.step.before.weights.values()
+        kept = handles(self.step.before.weights).values()
         rounded = frozenset(
             position
             for position, feed in enumerate(feeds)

@@ -14,9 +14,10 @@ from fxsurgery.ir import nodes
 from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.calling import Inputs
 from fxsurgery.ir.program import Program
+from fxsurgery.ir.stored import streaming
 from fxsurgery.ops.registration import record_implementations
 from fxsurgery.progress import progress
-from fxsurgery.rewrite.step import Step
+from fxsurgery.rewrite.step import Step, spares_of
 from fxsurgery.runtime import running
 from fxsurgery.runtime.running import Device, NodeError
 from fxsurgery.verify import calls, outputs
@@ -63,7 +64,8 @@ def verify(
         entry: _Verification(program, [part for _, part in own[entry]], chosen, len(bundle) > 1)
         for entry, program in bundle.items()
     }
-    with running.measuring_on(chosen), record_implementations() as ran:
+    spares = bundle.spares | spares_of(steps)
+    with running.measuring_on(chosen), streaming(spares), record_implementations() as ran:
         for entry, run in runs.items():
             run.on_all(given[entry])
         notes = _over_a_run_of_calls(bundle, given, runs, chosen) if steps else []

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from fxsurgery.ir import nodes
+from fxsurgery.ir.stored import fetched
 from fxsurgery.rewrite.step import Site
 from fxsurgery.runtime.running import NodeError, on_device
 from fxsurgery.verify.bounds import Guarded
@@ -68,7 +69,7 @@ class Visitor(Guarded):
             self._visits[site] += 1
             if self._visits[site] <= _VISITS:
                 sides = self._sides[site]
-                given = list(on_device([held[need] for need in sides.needs], self.device))
+                given = [on_device(fetched(held[need]), self.device) for need in sides.needs]
                 self._visit(sides, given, self._taken)
                 self._unreported += self._visits[site] == 1
             self._report(node)

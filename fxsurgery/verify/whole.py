@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from fxsurgery.ir import graphs
+from fxsurgery.ir.stored import fetched
 from fxsurgery.rewrite.step import Step
 from fxsurgery.verify import calls
 from fxsurgery.verify.judge import Trial
@@ -30,7 +31,8 @@ def whole_step_verdict(index: int, label: str, origin: Origin, so_far: Verdict |
     sides = Sides(step, site)
     arguments = calls.arguments_for(step.before, origin.inputs, origin.state, device)
     given = dict(zip(graphs.placeholders(step.before.graph), arguments, strict=True))
-    finding = Trial(sides, [given[node] for node in sides.needs], device, origin.probe).judge()
+    values = [fetched(given[node]) for node in sides.needs]
+    finding = Trial(sides, values, device, origin.probe).judge()
     if finding.fault and sides.old.random and sides.new.random:
         reason = "not comparable: from one random state the two programs give different results"
         return dataclasses.replace(verdict, status="unchecked", reason=reason)

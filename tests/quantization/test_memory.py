@@ -1,4 +1,5 @@
 import gc
+import importlib
 import weakref
 
 import pytest
@@ -7,8 +8,10 @@ from torch import nn
 
 import fxsurgery as fxs
 from fxsurgery import passes
+from fxsurgery.ir import stored
+from fxsurgery.optimize.judge import Judge
 from tests.passes.support import EXACT
-from tests.support import assert_same
+from tests.support import assert_same, count
 
 
 class Pair(nn.Module):
@@ -40,9 +43,9 @@ def test_earlier_steps_drop_cheap_weights_and_undo_gives_the_same_bits():
     assert s.verify().ok and s.steps[1].diff.changes
     s.jump(0)
     assert not any(alive(made[1]))
-    for count in (2, 1):
-        s.jump(count)
-        assert_same(dict(s.program.weights), copies[count - 1], **EXACT)
+    for applied in (2, 1):
+        s.jump(applied)
+        assert_same(dict(s.program.weights), copies[applied - 1], **EXACT)
     assert_same(s.module()(x), fxs.Surgery(s.original).module()(x))
 
 
@@ -63,6 +66,78 @@ def test_a_module_keeps_only_its_own_weights(last):
     expected = module(x)
     del s
     assert not any(alive(originals)) and torch.equal(module(x), expected)
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pairs = nn.ModuleList(Pair() for _ in range(12))
+
+    def forward(self, x):
+        for pair in self.pairs:
+            x = x + pair(x).tanh()
+        return x
+
+
+@pytest.fixture
+def held_bytes(monkeypatch):
+    """What computed weights take, each time that one is made. Any amount counts as plenty."""
+    monkeypatch.setattr(stored, "PLENTY", 1)
+    noted, spares, totals = stored.Spare._noted, weakref.WeakSet(), [0]
+
+    def counted(spare, tensor):
+        noted(spare, tensor)
+        spares.add(spare)
+        totals.append(sum(each.nbytes for each in spares if each.seen() is not None))
+        return tensor
+
+    monkeypatch.setattr(stored.Spare, "_noted", counted)
+    return totals
+
+
+def test_optimize_never_holds_the_merged_weights_and_their_codes_at_once(held_bytes, monkeypatch):
+    def only_weights_change(self, candidate, pairs):
+        return "" if candidate.replaces_weights or not candidate.passes else "no"
+
+    monkeypatch.setattr(Judge, "too_slow", only_weights_change)
+    model, x = Deep().eval(), torch.randn(32, 64)
+    s, by_hand = (fxs.Surgery(model, x) for _ in range(2))
+    s.optimize(lossy=True, device="cpu")
+    assert [step.name for step in s.steps] == ["merge_linears", "quantize_fp8"]
+    assert max(held_bytes) <= by_hand.entries.weight_bytes
+    by_hand.replay(s.recipe)
+    assert_same(dict(s.program.weights), dict(by_hand.program.weights), **EXACT)
+
+
+def test_verify_makes_an_earlier_steps_weights_one_at_a_time(held_bytes):
+    s = fxs.Surgery(Deep().eval(), torch.randn(32, 64))
+    s.apply(passes.merge_linears)
+    merged = s.entries.weight_bytes
+    s.apply(passes.quantize_fp8)
+    held_bytes.clear()
+    assert s.verify(device="cpu").ok
+    assert max(held_bytes) <= s.entries.weight_bytes + merged / 4
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_weight_is_quantised_in_pieces_to_the_same_bits(monkeypatch, transposed):
+    class Product(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn((64, 80) if transposed else (80, 64)))
+
+        def forward(self, x):
+            return x @ self.weight if transposed else nn.functional.linear(x, self.weight)
+
+    model, x = Product(), torch.randn(32, 64)
+    whole, pieces = fxs.Surgery(model, x), fxs.Surgery(model, x)
+    whole.apply(passes.quantize_fp8)
+    source = importlib.import_module("fxsurgery.passes.quantize_fp8")
+    monkeypatch.setattr(source, "_ELEMENTS_AT_ONCE", 64 * 24)
+    (match,) = pieces.apply(passes.quantize_fp8).matches
+    assert "cat" in match.replacement.code and count(pieces, "cat") == 0
+    assert_same(dict(pieces.program.weights), dict(whole.program.weights), **EXACT)
+    assert pieces.verify(device="cpu").ok
 
 
 @pytest.mark.gpu
