@@ -6,18 +6,19 @@ goes backwards, and keeps track of whether those rows are sorted by expert.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery import ops
+from fxsurgery.epilogue import EpilogueError
+from fxsurgery.epilogue.fx_function import read_function
 from fxsurgery.epilogue.fx_matmuls import halves
 from fxsurgery.ir import nodes
 from fxsurgery.ops.packing import Packed
 from fxsurgery.ops.preconditions import known, same_shape
 from fxsurgery.passes.recognize import masks
-from fxsurgery.passes.recognize.gates import read_gate
 from fxsurgery.passes.recognize.reading import (
     before_cast,
     before_reshapes,
@@ -27,9 +28,19 @@ from fxsurgery.passes.recognize.reading import (
     factors,
     is_tensor,
     number,
+    same_sizes,
 )
 from fxsurgery.passes.weights.products import GROUPED, experts_of, matrix_of
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, refuse, require, rule
+
+
+class _Layer(NamedTuple):
+    """With ``is_transposed``, the stack is [experts, in, out]."""
+
+    rows: Node
+    stack: Node
+    is_transposed: bool
+    bias: Node | None
 
 
 class _Reader:
@@ -54,8 +65,30 @@ class _Reader:
             else:
                 return before_reshapes(at, node)
 
-    def factors_of(self, product: Node) -> tuple[Node, Node, bool] | None:
-        """The rows, the stack of weights, and whether that is [experts, in, out]."""
+    def layer(self, node: Node, *, weighted: bool = False) -> _Layer | None:
+        """The product with each row's expert that ``node`` is, with any bias."""
+        at, product, bias = self.at, self.product(node, weighted=weighted), None
+        if (args := call_of(at, product, "add")) and args["alpha"] == 1:
+            for rows, other in ((args["self"], args["other"]), (args["other"], args["self"])):
+                are_alike = is_tensor(rows) and is_tensor(other) and same_sizes(rows, other)
+                if are_alike and (bias := self._picked(other)):
+                    product = before_reshapes(at, rows)
+                    break
+        found = self._factors_of(product)
+        return _Layer(*found, bias) if found else None
+
+    def _picked(self, node: Any) -> Node | None:
+        """The table from which each row gets the row of its expert."""
+        args = call_of(self.at, node, "index")
+        if not (args and len(args["indices"]) == 1 and self.at.value(node).dim() == 2):
+            return None
+        if self.sort is None:
+            self._note_choices(args["indices"][0])
+        elif not self._of_sort(self._unclamped(args["indices"][0]), 0):
+            return None
+        return args["self"]
+
+    def _factors_of(self, product: Node) -> tuple[Node, Node, bool] | None:
         at, args = self.at, list(self.at.graph.call(product).args.values())
         if nodes.op_name(product).rpartition(".")[2] in GROUPED:
             require(self.sort and not any(args[3:4]), f"{product.name} is not over sorted rows")
@@ -127,10 +160,13 @@ class _Reader:
         return rows if same_shape(at.value(rows).shape, at.value(node).shape) else None
 
     def _note_choices(self, node: Node) -> None:
-        if (args := call_of(self.at, node, "clamp")) and args["min"] == 0:
+        self.choices.add(before_reshapes(self.at, self._unclamped(node)))
+
+    def _unclamped(self, choices: Node) -> Node:
+        if (args := call_of(self.at, choices, "clamp")) and args["min"] in (0, None):
             self.counts.append((args["max"] or 0) + 1)
-            node = args["self"]
-        self.choices.add(before_reshapes(self.at, node))
+            return args["self"]
+        return choices
 
     def _hides_no_expert(self, args: dict[str, Any]) -> bool:
         """A guard for choices past the last expert, of which a router makes none."""
@@ -160,22 +196,12 @@ def experts(at: Cursor) -> Proposal | None:
     if len(shape) != 3 or list(args.get("dim") or ()) != [1] or args.get("keepdim"):
         return None
     reader = _Reader(at, shape[1])
-    last = reader.product(args["self"], weighted=True)
-    require(not (reader.sort and call_of(at, last, "add")), "the experts add a bias")
-    second = reader.factors_of(last)
+    second = reader.layer(args["self"], weighted=True)
     if second is None or reader.weights is None:
+        require(not (reader.sort and reader.weights), "the experts do not end in a product")
         return None
-    gate = read_gate(at, second[0]) or refuse("the experts are not activation(gate) * up")
-    whole = (call_of(at, gate.gate, "getitem") or {"arg0": gate.gate})["arg0"]
-    whole = at.graph.source(at.graph.call(whole).args.get("self", whole))
-    parts = halves(at.graph, whole)
-    require(
-        [parts.get(at.graph.source(n)) for n in gate[:2]] == [0, 1], "gate and up are not halves"
-    )
-    first = reader.factors_of(reader.product(whole, weighted=False))
-    if first is None:
-        refuse(f"{whole.name} is no product with the experts' weights")
-    x, count = reader.tokens(first[0]), at.value(second[1]).shape[0]
+    first, activation, interleaved = _read_activation(reader, second.rows)
+    x, count = reader.tokens(first.rows), at.value(second.stack).shape[0]
     require(len(reader.choices) == 1 and set(reader.counts) <= {count}, "the routings differ")
     (choices,) = reader.choices
     picked = call_of(at, choices, "getitem")
@@ -187,10 +213,49 @@ def experts(at: Cursor) -> Proposal | None:
     output, users = at.node, at.graph.users(at.node)
     if dtype_of(output) != dtype_of(x) and len(users) == 1 and call_of(at, users[0], "cast"):
         output = users[0]
-    stacks = [_packed(at, *each[1:]) for each in (first, second)]
-    stacks = stacks if all(stacks) else [first[1:], second[1:]]
-    operands = x, *stacks, choices, reader.weights, shape[1], gate.activation
-    return at.replace(_mixture, *operands, outputs=[output], fixed=[choices])
+    plain = [(each.stack, each.is_transposed) for each in (first, second)]
+    stacks = packed if all(packed := [_packed(at, *each) for each in plain]) else plain
+    options = {"activation": activation, "interleaved": interleaved}
+    biases = {"gate_up_bias": first.bias, "down_bias": second.bias}
+    operands = x, stacks, choices, reader.weights, shape[1]
+    return at.replace(_mixture, *operands, options | biases, outputs=[output], fixed=[choices])
+
+
+def _read_activation(reader: _Reader, hidden: Node) -> tuple[_Layer, str, bool]:
+    """The first product, the epilogue that makes ``hidden`` of it, and whether that interleaves."""
+    at, read = reader.at, set[tuple[_Layer, str]]()
+
+    def accumulator_of(node: Node) -> int | None:
+        whole, index, how = _part_of(at, node)
+        if (layer := reader.layer(whole)) is None:
+            return None
+        channels = at.value(layer.stack).shape[1 + layer.is_transposed]
+        require(known(at.value(whole).shape[-1] == channels), f"{whole.name} regroups the rows")
+        read.add((layer, how))
+        return index
+
+    try:
+        epilogue = read_function(at.graph, hidden, accumulator_of)
+    except EpilogueError as error:
+        refuse(f"the experts' activation cannot be fused: {str(error).removesuffix('.')}")
+    require(len(read) == 1, "gate and up are not the two halves of one product")
+    ((layer, how),) = read
+    return layer, str(epilogue), how == "interleaved"
+
+
+def _part_of(at: Cursor, node: Node) -> tuple[Node, int, str]:
+    """The tensor whose columns the node takes, whether it is gate (0) or up (1), and how."""
+    taking = (call_of(at, node, "getitem") or {"arg0": node})["arg0"]
+    if not (args := call_of(at, taking, "slice", "split", "split_with_sizes", "chunk")):
+        return node, 0, "whole"
+    whole = at.graph.source(args["self"])
+    if (index := halves(at.graph, whole).get(node)) is not None:
+        return whole, index, "halves"
+    *rows, width = at.value(whole).shape
+    every_other = args.get("step") == 2 and args["dim"] == len(rows) and args["start"] in (0, 1)
+    if every_other and known(2 * at.value(node).shape[-1] == width):
+        return whole, args["start"], "interleaved"
+    return node, 0, "whole"
 
 
 def _packed(at: Cursor, stack: Node, is_transposed: bool) -> Any:
@@ -200,13 +265,13 @@ def _packed(at: Cursor, stack: Node, is_transposed: bool) -> Any:
 
 
 def _mixture(
-    x: Tensor, gate_up: Any, down: Any, choices: Tensor, weights: Tensor, chosen: int, how: str
+    x: Tensor, given: Any, choices: Tensor, weights: Tensor, chosen: int, options: Any
 ) -> Tensor:
-    stacks = [stack.mT if is_transposed else stack for stack, is_transposed in (gate_up, down)]
+    stacks = [stack.mT if is_transposed else stack for stack, is_transposed in given]
     choices, weights = (each.reshape(-1, chosen) for each in (choices, weights))
     if isinstance(stacks[0], Packed):
-        return experts_of(stacks, x, choices, weights, how)
-    return call_if_fit(ops.experts, x, *stacks, choices, weights, how)
+        return experts_of(stacks, x, choices, weights, **options)
+    return call_if_fit(ops.experts, x, *stacks, choices, weights, **options)
 
 
 @make_pass

@@ -1,4 +1,4 @@
-"""A mixture of gated experts in four launches, with nothing for the host to wait for.
+"""A mixture of experts in four launches, with nothing for the host to wait for.
 
 A pair is one token with one of its experts. ``route`` lists the pairs expert by expert. The two
 products are launched for the most tiles that any routing could need, and each program looks up
@@ -8,6 +8,7 @@ its expert. The first gathers its rows as it loads them, and the second scatters
 # Triton gives annotations a meaning of its own, so kernels leave their tensors unannotated.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,23 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
 from ..launch import FLOAT32_PRECISION, Launch, Launcher, allocator, ceil_div, is_hopper, power_of_2
-from ..rowwise.rows import activate
+from .generated import constants, load
+from .matmul import split_columns
 from .unpacking import Layout, load_blocks, terms_of, weights_of
+
+# Inductor takes no function as a kernel's argument, so each activation gets a kernel.
+_ENTRY = """
+
+from fxsurgery.kernels.gemm.experts import grouped_matmul
+
+
+@triton.jit
+def grouped_activation({operands}, {declared}):
+    grouped_matmul({operands}, {options}, epilogue)
+"""
+_OPERANDS = "out, x, weight, scales, bias, order, spans, x_step, expert_step, step, term_step"
+_OPTIONS = "EXPERTS PADDED CHOSEN WIDTH DEPTH PARTS INTERLEAVED ROWS COLUMNS TERMS PRECISION"
+_OPTIONS += " BLOCKS GROUPS HALVES"
 
 # fmt: off
 
@@ -43,15 +59,15 @@ def route(order, spans, choices, pair_count, BLOCK: tl.constexpr):
 
 @triton.jit
 def grouped_matmul(
-    out, x, weight, scales, order, spans, x_step, expert_step, step, term_step,
+    out, x, weight, scales, bias, order, spans, x_step, expert_step, step, term_step,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, CHOSEN: tl.constexpr,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCKS: tl.constexpr, GROUPS: tl.constexpr, HALVES: tl.constexpr,
+    BLOCKS: tl.constexpr, GROUPS: tl.constexpr, HALVES: tl.constexpr, ACTIVATION: tl.constexpr,
 ):
     """With an activation, from tokens to the pairs in order. Without, from there to the pairs.
 
-    With ``scales``, the weight is packed.
+    One product gives all the activation's ``PARTS``. With ``scales``, the weight is packed.
     """
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile, experts = tl.program_id(0) // ACROSS, tl.arange(0, PADDED)
@@ -61,15 +77,20 @@ def grouped_matmul(
     if expert < EXPERTS:
         first, count = tl.load(spans + 2 * expert), tl.load(spans + 2 * expert + 1)
         own = (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
-        # Rows and columns past the end repeat the last, so that only the terms need a mask.
+        # Rows and columns past the end repeat others, so that only the terms need a mask.
         places = first + tl.minimum(own, count - 1)
         pairs = tl.load(order + places)
-        columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
         read = places if ACTIVATION is None else pairs // CHOSEN
         starts = x + read.to(tl.int64)[:, None] * x_step
-        channels = tl.minimum(columns, WIDTH - 1)
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        up = total
+        column, slots = tl.program_id(0) % ACROSS * COLUMNS, tl.arange(0, PARTS * COLUMNS)
+        if INTERLEAVED:
+            channels = (2 * column + slots) % (2 * WIDTH)
+        else:
+            channels = (column + slots % COLUMNS) % WIDTH + slots // COLUMNS * WIDTH
+        RUN: tl.constexpr = min(WIDTH & -WIDTH, 16)  # Triton loses sight of these in the remainder.
+        channels = tl.max_contiguous(tl.multiple_of(channels, RUN), RUN)
+        in_stack = expert * (PARTS * WIDTH) + channels
+        total = tl.zeros((ROWS, PARTS * COLUMNS), tl.float32)
         if scales is None:
             terms = tl.arange(0, TERMS)
             left = starts + terms[None, :]
@@ -79,33 +100,29 @@ def grouped_matmul(
                 inside = (start + terms < DEPTH) | (DEPTH % TERMS == 0)
                 rows = tl.load(left, inside[None, :], 0.0)
                 total = tl.dot(rows, tl.load(right, inside[:, None], 0.0), total, PRECISION)
-                if ACTIVATION is not None:
-                    other = tl.load(right + WIDTH * step, inside[:, None], 0.0)
-                    up = tl.dot(rows, other, up, PRECISION)
                 left += TERMS
                 right += TERMS * term_step
         else:
             COUNT: tl.constexpr = TERMS // (16 * HALVES)
-            channels += expert * (WIDTH if ACTIVATION is None else 2 * WIDTH)
             for start in range(0, BLOCKS, COUNT):
-                steps, scale = load_blocks(weight, scales, channels, start, COUNT, BLOCKS, GROUPS)
-                if ACTIVATION is not None:
-                    lower = channels + WIDTH
-                    of_up = load_blocks(weight, scales, lower, start, COUNT, BLOCKS, GROUPS)
+                steps, scale = load_blocks(weight, scales, in_stack, start, COUNT, BLOCKS, GROUPS)
                 for half in tl.static_range(HALVES):
                     terms = terms_of(start, half, HALVES, COUNT)
                     rows = tl.load(starts + terms, terms < DEPTH, 0.0)
                     unpacked = weights_of(steps, scale, half, rows.dtype)
                     total = tl.dot(rows, unpacked.T, total, PRECISION)
-                    if ACTIVATION is not None:
-                        up = tl.dot(rows, weights_of(*of_up, half, rows.dtype).T, up, PRECISION)
-        dtype: tl.constexpr = out.dtype.element_ty
+        if bias is not None:
+            total += tl.load(bias + in_stack).to(tl.float32)[None, :]
         if ACTIVATION is not None:
-            total = activate(total.to(dtype), ACTIVATION).to(tl.float32)
-            total *= up.to(dtype).to(tl.float32)
-        written = pairs if ACTIVATION is None else places
+            if INTERLEAVED:
+                parts = total.reshape(ROWS, COLUMNS, 2).split()
+            else:
+                parts = split_columns(total, PARTS)
+            total = ACTIVATION(*parts)[0]
+        written, columns = pairs if ACTIVATION is None else places, column + tl.arange(0, COLUMNS)
         targets = out + written.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-        tl.store(targets, total.to(dtype), (own < count)[:, None] & (columns < WIDTH)[None, :])
+        inside = (own < count)[:, None] & (columns < WIDTH)[None, :]
+        tl.store(targets, total.to(out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -142,42 +159,53 @@ def choose_tile(pairs: Any, experts: int, gated: bool, is_large: bool) -> Tile:
     return Tile(128, 128 if gated else 256, 128, 8, 4)
 
 
-def prepare(activation: str, out: Tensor, x: Tensor, *others: Tensor) -> Launcher:
-    """The others are both stacks, the choices, their weights, and the scales of packed stacks.
+def prepare(source: str, interleaved: bool, out: Tensor, x: Tensor, *others: Any) -> Launcher:
+    """The others are both stacks, the choices, their weights, both scales and both biases.
 
-    All are contiguous, except stacks that are not packed.
+    Scales and biases may be None. All are contiguous, except stacks that are not packed.
+    ``source`` defines the activation as an ``epilogue``.
     """
-    gate_up, down, choices, _, *scales = others
-    experts, width, inner = int(down.shape[0]), int(down.shape[1]), int(gate_up.shape[1]) // 2
-    tokens, chosen = x.shape[0], int(choices.shape[1])
+    gate_up, down, choices, _, *scales, _, _ = others
+    experts, width, inner = int(down.shape[0]), int(down.shape[1]), int(gate_up.shape[1])
+    first_kernel, parts = _with_activation(source)
+    tokens, chosen, inner = x.shape[0], int(choices.shape[1]), inner // parts
     pairs, is_large = tokens * chosen, is_hopper(x.device) and x.itemsize == 2
 
-    def product(weight: Tensor, x_step: Any, columns: int, activation: str | None) -> Launch:
-        gated = activation is not None
-        tile = choose_tile(pairs, experts, gated, is_large and not scales)
-        layout = Layout.of(weight, scales[not gated]) if scales else Layout(0, 0, 0)
+    def product(is_first: bool) -> Launch:
+        weight, own_scales = (gate_up, scales[0]) if is_first else (down, scales[1])
+        columns, depth, count = (inner, width, parts) if is_first else (width, inner, 1)
+        tile = choose_tile(pairs, experts, count == 2, is_large and own_scales is None)
+        layout = Layout(0, 0, 0) if own_scales is None else Layout.of(weight, own_scales)
         tiles = pairs // tile.rows + (pairs if known(pairs < experts) else experts)
         return Launch(
-            grouped_matmul, (tiles * ceil_div(columns, tile.columns),), x_step, *weight.stride(),
-            experts, power_of_2(experts), chosen, columns, width if gated else inner, activation,
+            first_kernel if is_first else grouped_matmul,
+            (tiles * ceil_div(columns, tile.columns),),
+            x.stride(0) if is_first else inner, *weight.stride(),
+            experts, power_of_2(experts), chosen, columns, depth, count, interleaved and is_first,
             tile.rows, tile.columns, tile.term_bytes // x.itemsize,
-            FLOAT32_PRECISION if x.itemsize == 4 else None, *layout,
+            FLOAT32_PRECISION if x.itemsize == 4 else None, *layout, *[None] * (not is_first),
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
     routing = Launch(route, (experts,), pairs, 128 if known(pairs <= 128) else 4096)
-    first = product(gate_up, x.stride(0), inner, activation)
-    second = product(down, inner, width, None)
+    first, second = product(True), product(False)
     adding = Launch(weighted_sum, (tokens, ceil_div(width, 1024)), experts, chosen, width, 1024)
     scratch = [x.new_empty(size, dtype=torch.int32) for size in (pairs, 2 * experts)]
     allocators = list(map(allocator, [*scratch, *(x.new_empty(pairs, n) for n in (inner, width))]))
 
     def launch(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, *others: Tensor) -> None:
         order, spans, hidden, results = (new() for new in allocators)
-        choices, weights, of_gate_up, of_down, *_ = *others, None, None
+        choices, weights, *scales_and_biases = others
         routing(order, spans, choices)
-        first(hidden, x, gate_up, of_gate_up, order, spans)
-        second(results, hidden, down, of_down, order, spans)
+        first(hidden, x, gate_up, *scales_and_biases[::2], order, spans)
+        second(results, hidden, down, *scales_and_biases[1::2], order, spans)
         adding(out, results, choices, weights)
 
     return launch
+
+
+@functools.cache
+def _with_activation(source: str) -> tuple[Any, int]:
+    """The kernel of the first product, and how many values its activation takes."""
+    module = load(source + _ENTRY.format(operands=_OPERANDS, **constants(_OPTIONS)))
+    return module.grouped_activation, len(module.epilogue.arg_names)

@@ -43,7 +43,7 @@ def multiply(
 
         finished += tl.num_programs(0)
         top, first = _corner(finished, rows, columns, ROWS, COLUMNS)
-        pieces = _split(total, PARTS * PIECES)
+        pieces = split_columns(total, PARTS * PIECES)
         for piece in tl.static_range(PIECES):
             start = first + piece * WIDTH
             values = ()
@@ -70,14 +70,14 @@ def _corner(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _split(total, COUNT: tl.constexpr):
+def split_columns(total, COUNT: tl.constexpr):
     """``COUNT`` pieces of columns. Each thread keeps its own registers, so nothing moves."""
     if COUNT == 1:
         return (total,)
     else:
         halves = total.reshape(total.shape[0], 2, total.shape[1] // 2)
         left, right = halves.permute(0, 2, 1).split()
-        return _split(left, COUNT // 2) + _split(right, COUNT // 2)
+        return split_columns(left, COUNT // 2) + split_columns(right, COUNT // 2)
 
 
 @triton.jit

@@ -28,6 +28,7 @@ def _mend_the_interpreter():
 
     # It has no CUDA maths library, overlapped launches or split products.
     libdevice.exp = lambda x: tl.exp(x)
+    libdevice.fast_dividef = lambda x, y: x / y
     libdevice.tanh = lambda x: (2 * tl.sigmoid(2 * x.to(tl.float64)) - 1).to(tl.float32)
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
     decoding = attention_launch, linear_launch, packed_launch

@@ -114,6 +114,14 @@ def test_experts_gather_their_rows_asynchronously(tokens, capability):
     assert "cp.async.cg" in ptx and ("wgmma" in ptx) == (tokens > 1 and capability == 90)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_transposed_experts_are_read_in_vectors_whatever_their_width(interleaved):
+    routed = empty(2000, 2, dtype=torch.int64), empty(2000, 2)
+    stacks, biases = (empty(8, 320, 640).mT, empty(8, 320, 320).mT), (empty(8, 640), empty(8, 320))
+    ptx = ptx_of(ops.experts, empty(2000, 320), *stacks, *routed, "gelu", *biases, interleaved)
+    assert ptx.count("ld.global.b16") < 8 and "wgmma" in ptx
+
+
 def test_a_capped_window_uses_the_quick_tanh():
     x = empty(1, 2, 512, 128)
     args = (x, x, x, None, 100, 0, None, 30.0, empty(2, 1, 1))

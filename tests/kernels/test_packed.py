@@ -15,7 +15,7 @@ from tests.kernels.support import (
     runs_kernels,
 )
 from tests.kernels.test_decode import GATED, RESIDUAL, check_results, matrices
-from tests.kernels.test_experts import operands
+from tests.kernels.test_experts import CLAMPED, operands
 
 pytestmark = runs_kernels
 FORMATS = [Format("int4", 64), Format("int8"), Format("fp8", 32)]
@@ -66,6 +66,8 @@ def test_experts(format, tokens):
     x, gate_up, down, *routed = operands(tokens, 4, 2, 150, 70)
     codes, scales = zip(nearest(gate_up, format), nearest(down, format), strict=True)
     check(ops.packed_experts, x, *codes, *routed, *scales, "silu")
+    biases = normal(4, 140), normal(4, 150)
+    check(ops.packed_experts, x, *codes, *routed, *scales, CLAMPED, *biases, True)
 
 
 @gpu_only

@@ -14,6 +14,7 @@ from fxsurgery import ops
 from fxsurgery.epilogue.fx_matmuls import ATEN_MATMULS
 from fxsurgery.ir import nodes
 from fxsurgery.ops import few_rows
+from fxsurgery.ops.mixture import hidden_of
 from fxsurgery.ops.packing import Packed
 from fxsurgery.passes.recognize.linears import as_given, check_linear, read_linear
 from fxsurgery.passes.recognize.packed import multiplied
@@ -121,16 +122,16 @@ def _after_the_norm(operands: Mapping[str, Any], earlier: Sequence[Tensor]) -> T
 def _read_experts(at: Cursor, node: Node) -> Product | None:
     if not (args := call_of(at, node, ops.experts)):
         return None
-    operands = {name: args[name] for name in ("x", "choices", "weights", "activation")}
+    operands = {name: value for name, value in args.items() if name not in ("gate_up", "down")}
     matrices = [matrix_of(at, args[name]) for name in ("gate_up", "down")]
     return Product(node, matrices, operands, experts_of, _routed, is_stack=True)
 
 
 def experts_of(
-    stacks: Sequence[Packed], /, x: Tensor, choices: Tensor, weights: Tensor, activation: str
+    stacks: Sequence[Packed], /, x: Tensor, choices: Tensor, weights: Tensor, **options: Any
 ) -> Any:
     codes, scales = zip(*stacks, strict=True)
-    return call_if_fit(ops.packed_experts, x, *codes, choices, weights, *scales, activation)
+    return call_if_fit(ops.packed_experts, x, *codes, choices, weights, *scales, **options)
 
 
 def _routed(operands: Mapping[str, Any], earlier: Sequence[Tensor]) -> Callable[[int], Tensor]:
@@ -138,9 +139,8 @@ def _routed(operands: Mapping[str, Any], earlier: Sequence[Tensor]) -> Callable[
         rows: Tensor = operands["x"][(operands["choices"] == expert).any(1)]
         if not earlier:
             return rows
-        gate, up = (rows @ earlier[0][expert].mT).chunk(2, -1)
-        hidden: Tensor = ops.gated.reference(gate, up, operands["activation"])
-        return hidden
+        how = operands["gate_up_bias"], operands["activation"], operands["interleaved"]
+        return hidden_of(rows, earlier[0], *how, expert)
 
     return of_expert
 
