@@ -60,7 +60,7 @@ OTHERS: dict[str, dict[str, Any]] = {
     "qwen2_moe": {**_GROUPED, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 48},
     "starcoder2": _GROUPED,
 }  # fmt: skip
-FAMILIES = [*DECODERS, *ENCODER_DECODERS, *OTHERS]
+FAMILIES = list(DECODERS | ENCODER_DECODERS | OTHERS)
 
 
 def say(*parts: Any) -> None:

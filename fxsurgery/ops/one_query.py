@@ -17,12 +17,13 @@ from torch import Tensor
 from fxsurgery.inspection.flops import attention_flops
 from fxsurgery.ir import shims
 from fxsurgery.kernels.launch import Launcher, Passing, do_nothing, rearranging
+from fxsurgery.ops.band_attention import structured_attention
 from fxsurgery.ops.definition import define_op
 from fxsurgery.ops.norms import Gain, rms_norm
 from fxsurgery.ops.operands import Mask, Written
 from fxsurgery.ops.preconditions import broadcasts_to, check_choice, check_device, known, same_shape
 from fxsurgery.ops.rotation import rope
-from fxsurgery.ops.sdpa import attention
+from fxsurgery.ops.sdpa import attend
 
 Norm = Literal["none", Gain]
 
@@ -35,6 +36,8 @@ def _reference(
     after: Tensor | None = None,
     last: Tensor | None = None,
     scale: float | None = None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     slots = torch.arange(keys.shape[2], device=query.device)
     if last is not None and type(last) is Tensor and last.is_cpu and not shims.is_intercepted():
@@ -47,8 +50,7 @@ def _reference(
             mask = within if mask is None else mask & within
         else:
             mask = torch.where(within, mask, -math.inf)
-    result: Tensor = attention.reference(query, keys, values, mask, False, scale)
-    return result
+    return attend(query, keys, values, mask, None, None, scale, cap, sinks)
 
 
 def _appending_reference(
@@ -68,6 +70,8 @@ def _appending_reference(
     query_gain: Tensor | None = None,
     key_gain: Tensor | None = None,
     eps: float = 0.0,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     if norm != "none":
         query = rms_norm.reference(query, query_gain, eps, norm)
@@ -76,7 +80,7 @@ def _appending_reference(
         query, key = rope.reference(query, cos, sin), rope.reference(key, cos, sin)
     keys.index_copy_(2, position, key)
     values.index_copy_(2, position, value)
-    return _reference(query, keys, values, mask, after, last, scale)
+    return _reference(query, keys, values, mask, after, last, scale, cap, sinks)
 
 
 def _check(
@@ -87,10 +91,14 @@ def _check(
     after: Tensor | None,
     last: Tensor | None,
     scale: float | None,
+    cap: float | None,
+    sinks: Tensor | None,
 ) -> str | None:
     if query.dim() != 4 or not known(query.shape[2] == 1):
         return f"the query is {list(query.shape)}, not [batch, heads, 1, size]"
-    if reason := attention.unfit(query, keys, values, mask, False, scale):
+    if reason := structured_attention.unfit(
+        query, keys, values, mask, None, None, scale, cap, sinks
+    ):
         return reason
     if not same_shape((query.shape[0],) * 2, (keys.shape[0], values.shape[0])):
         return "the query, the keys and the values differ in their batch"
@@ -105,7 +113,7 @@ def _check(
 def _check_appending(**named: Any) -> str | None:
     query, position, cos, sin, norm = map(named.get, ("query", "position", "cos", "sin", "norm"))
     assert query is not None and position is not None
-    shared = ("query", "keys", "values", "mask", "after", "last", "scale")
+    shared = ("query", "keys", "values", "mask", "after", "last", "scale", "cap", "sinks")
     if reason := _check(*map(named.__getitem__, shared)):
         return reason
     for new, cache in ((named["key"], named["keys"]), (named["value"], named["values"])):
@@ -142,7 +150,7 @@ def _launcher(out: Tensor, tensors: Sequence[Any], *options: Any) -> Launcher:
         strided = {
             name: each.contiguous()
             for name, each in given._asdict().items()
-            if each is not None and each.is_floating_point() and name != "mask"
+            if each is not None and each.is_floating_point() and name not in ("mask", "sinks")
             if each.stride(-1) != 1
         }
         return out, *given._replace(**strided)
@@ -154,18 +162,18 @@ def _launcher(out: Tensor, tensors: Sequence[Any], *options: Any) -> Launcher:
     )
 
 
-def _prepare(out: Tensor, scale: float | None, **named: Any) -> Launcher:
+def _prepare(out: Tensor, scale: float | None, cap: float | None, **named: Any) -> Launcher:
     def all_operands(out: Tensor, query: Tensor, keys: Any, values: Any, *rest: Any) -> Any:
-        return out, query, None, None, keys, values, None, *rest, None, None, None, None
+        return out, query, None, None, keys, values, None, *rest[:-1], *[None] * 4, rest[-1]
 
     tensors = all_operands(out, *named.values())[1:]
-    return Passing(all_operands, _launcher(out, tensors, scale, "none", 0.0))
+    return Passing(all_operands, _launcher(out, tensors, scale, cap, "none", 0.0))
 
 
 def _prepare_appending(
-    out: Tensor, scale: float | None, norm: str, eps: float, **tensors: Any
+    out: Tensor, scale: float | None, cap: float | None, norm: str, eps: float, **tensors: Any
 ) -> Launcher:
-    return _launcher(out, list(tensors.values()), scale, norm, eps)
+    return _launcher(out, list(tensors.values()), scale, cap, norm, eps)
 
 
 def _define(name: str, reference: Any, check: Any, prepare: Any) -> Any:

@@ -15,7 +15,7 @@ from fxsurgery import ops
 from fxsurgery.ops.preconditions import known
 from fxsurgery.passes.recognize import masks
 from fxsurgery.passes.recognize.bands import Band, read_band
-from fxsurgery.passes.recognize.heads import SDPA, as_decode_attention, unrepeated
+from fxsurgery.passes.recognize.heads import ATTENTIONS, SDPA, as_decode_attention, unrepeated
 from fxsurgery.passes.recognize.key_ranges import terms_of
 from fxsurgery.passes.recognize.reading import call_if_fit, can_use_triton, dtype_of
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, refuse, rule
@@ -51,13 +51,13 @@ def flags_for_mask_and_heads(at: Cursor) -> Proposal | None:
     return at.replace(_sdpa if is_sdpa else ops.attention, query, key, value, mask, **options)
 
 
-@rule(root=[SDPA, ops.attention])
+@rule(root=ATTENTIONS)
 def filled_keys(at: Cursor) -> Proposal | None:
     """One query whose mask ends at a position reads no key beyond it."""
     return as_decode_attention(at, only_bounded=True) if can_use_triton(at) else None
 
 
-@rule(root=[SDPA, ops.attention, ops.structured_attention])
+@rule(root=ATTENTIONS)
 def band_and_padding(at: Cursor) -> Proposal | None:
     """A window becomes a band. In our own operators, so does the causal part of a padded mask."""
     args, is_sdpa = at.args, "attn_mask" in at.args

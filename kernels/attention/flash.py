@@ -47,7 +47,7 @@ def _load_keys(
 
 
 @triton.jit
-def _tanh(x, dtype: tl.constexpr):
+def quick_tanh(x, dtype: tl.constexpr):
     if dtype == tl.bfloat16:  # One instruction, right to 11 bits, where eager keeps 8.
         return tl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
@@ -57,7 +57,7 @@ def _tanh(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def _exponent_base(row_max):
+def exponent_base(row_max):
     # A row that has seen no key yet would compute -inf - -inf.
     return tl.where(row_max == -float("inf"), 0.0, row_max)
 
@@ -70,12 +70,12 @@ def absorb(
     if NATURAL:
         # Scores are scaled already. Subtract first: finfo.min * log2(e) would overflow.
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        base = _exponent_base(new_max)
+        base = exponent_base(new_max)
         weights = tl.exp2((scores - base[:, None]) * 1.4426950408889634)
         decay = tl.exp2((row_max - base) * 1.4426950408889634)
     else:
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
-        base = _exponent_base(new_max)
+        base = exponent_base(new_max)
         weights = tl.exp2(scores * scale - base[:, None])
         decay = tl.exp2(row_max - base)
     row_sum = row_sum * decay + tl.sum(weights, 1)
@@ -175,7 +175,7 @@ def attention_kernel(
                               KEYS, SIZE, PADDED, TMA, False)
             scores = tl.dot(queries, keys.T, input_precision=PRECISION)
             if CAPPED:
-                scores = _tanh(scores * tl.cast(before_cap, tl.float32), queries.dtype)
+                scores = quick_tanh(scores * tl.cast(before_cap, tl.float32), queries.dtype)
             if NATURAL:
                 scores *= scale
             values = _load_keys(value, batch, shared_head, start, key_count, value_row, value_step,
@@ -190,7 +190,7 @@ def attention_kernel(
                           KEYS, SIZE, PADDED, TMA, True)
         scores = tl.dot(queries, keys.T, input_precision=PRECISION)
         if CAPPED:
-            scores = _tanh(scores * tl.cast(before_cap, tl.float32), queries.dtype)
+            scores = quick_tanh(scores * tl.cast(before_cap, tl.float32), queries.dtype)
         if NATURAL:
             scores *= scale
         if mask is not None:
@@ -245,7 +245,7 @@ def combine_splits(
     row_sums = tl.load(partial_stats + splits * 2 + 1, in_splits, 0.0)
     parts = tl.load(partial + splits[:, None] * SIZE + features[None, :],
                     in_splits[:, None] & (features[None, :] < SIZE), 0.0)
-    gaps = row_maxima - _exponent_base(tl.max(row_maxima, 0))
+    gaps = row_maxima - exponent_base(tl.max(row_maxima, 0))
     decay = tl.exp2(gaps * 1.4426950408889634 if NATURAL else gaps)
     row_sum = tl.sum(row_sums * decay, 0)
     acc = tl.sum(parts * decay[:, None], 0) / tl.where(row_sum == 0.0, 1.0, row_sum)

@@ -11,7 +11,7 @@ and writes them to the cache. No program reads that slot, so none waits for the 
 import triton
 import triton.language as tl
 
-from ..attention.flash import absorb
+from ..attention.flash import absorb, exponent_base, quick_tanh
 from .norm import with_gain
 from .overlap import prefetch
 
@@ -21,14 +21,14 @@ from .overlap import prefetch
 @triton.jit
 def decode_attention_kernel(
     out, stats, query, key, value, keys, values, position, mask, after, last,
-    cos, sin, query_gain, key_gain, scale, eps,
+    cos, sin, query_gain, key_gain, sinks, scale, eps,
     query_batch, query_head, key_batch, key_head, value_batch, value_head,
     keys_batch, keys_head, keys_row, values_batch, values_head, values_row,
     mask_batch, mask_head, mask_step, after_batch, last_batch, cos_batch, sin_batch,
     SLOTS: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
     SIZE: tl.constexpr, PADDED: tl.constexpr, VALUE_SIZE: tl.constexpr, VALUE_PADDED: tl.constexpr,
     KEYS: tl.constexpr, SPLITS: tl.constexpr, NORM: tl.constexpr, PRECISION: tl.constexpr,
-    OVERLAP: tl.constexpr, THREADS: tl.constexpr,
+    OVERLAP: tl.constexpr, THREADS: tl.constexpr, CAP: tl.constexpr, SINK_STEP: tl.constexpr,
 ):
     """HEADS counts key heads. With ``stats``, ``out`` takes each share's sums, undivided."""
     if OVERLAP:
@@ -84,6 +84,7 @@ def decode_attention_kernel(
             tl.store(values + slot.to(tl.int64) * values_row + value_features, new_value,
                      (in_value & writes) != 0)
             score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1)[:, None] * scale
+            score = _capped(score, CAP, queries.dtype)
             within = ((slot >= first) & (slot < stop) & (here == 0)) != 0
             row_max = tl.reshape(_masked(score, mask, slot + here, mask_step, within), (ROWS,))
             # The weight of the one key so far. A slot outside the cache must not go unnoticed.
@@ -99,9 +100,18 @@ def decode_attention_kernel(
         old_values = tl.load(values + wide * values_row + value_features,
                              stored[:, None] & in_value, 0.0)
         scores = tl.dot(queries, old_keys.T, input_precision=PRECISION) * scale
+        scores = _capped(scores, CAP, queries.dtype)
         scores = _masked(scores, mask, slots[None, :], mask_step, stored[None, :])
         acc, row_sum, row_max = absorb(acc, row_sum, row_max, scores, old_values, scale, True,
                                        PRECISION)
+
+    if sinks is not None:  # One more key without a value, which the first share takes.
+        sink = tl.reshape(tl.load(sinks + heads * SINK_STEP), (ROWS,)).to(tl.float32)
+        sink = tl.where(tl.program_id(1) == 0, sink, -float("inf"))
+        top = tl.maximum(row_max, sink)
+        decay = tl.exp(row_max - exponent_base(top))
+        row_sum = row_sum * decay + tl.exp(sink - exponent_base(top))
+        acc, row_max = acc * decay[:, None], top
 
     place = (batch * (HEADS * GROUP) + heads) * SPLITS + tl.program_id(1)
     if stats is not None:
@@ -127,6 +137,13 @@ def _share(after, last, after_place, last_place,
     each = tl.cdiv(tl.maximum(stop - first, 0), KEYS * SPLITS) * KEYS
     start = first + tl.program_id(1) * each
     return first, stop, start, tl.minimum(start + each, stop)
+
+
+@triton.jit
+def _capped(scores, CAP: tl.constexpr, dtype: tl.constexpr):
+    if CAP is not None:
+        scores = quick_tanh(scores * (1.0 / CAP), dtype) * CAP
+    return scores
 
 
 @triton.jit

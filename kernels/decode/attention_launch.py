@@ -43,9 +43,12 @@ class Operands(NamedTuple):
     sin: Any
     query_gain: Any
     key_gain: Any
+    sinks: Any
 
 
-def prepare(scale: float | None, norm: str, eps: float, out: Tensor, *tensors: Any) -> Launcher:
+def prepare(
+    scale: float | None, cap: float | None, norm: str, eps: float, out: Tensor, *tensors: Any
+) -> Launcher:
     """``tensors`` are the ``Operands``. ``out`` is contiguous."""
     given, device = Operands(*tensors), out.device
     batch, heads, _, size = map(int, given.query.shape)
@@ -71,7 +74,7 @@ def prepare(scale: float | None, norm: str, eps: float, out: Tensor, *tensors: A
         *(_steps(each)[0] for each in (given.after, given.last, given.cos, given.sin)),
         slots, key_heads, group, ROWS, size, padded, value_size, value_padded,
         keys, splits, norm, FLOAT32_PRECISION if out.itemsize == 4 else None,
-        overlap, 32 * WARPS if is_dense else 0,
+        overlap, 32 * WARPS if is_dense else 0, cap and float(cap), _steps(given.sinks)[1],
         num_warps=WARPS, num_stages=3 if row_bytes <= 512 else 2, launch_pdl=overlap,
     )  # fmt: skip
     if splits == 1:

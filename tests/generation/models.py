@@ -25,6 +25,7 @@ DECODERS = {
     "gpt_neox": {**_SIZES, "intermediate_size": 96},
     "opt": {**_SIZES, "ffn_dim": 96, "word_embed_proj_dim": 64},
     "qwen3_moe": {**_LLAMA, **_EXPERTS},
+    "gpt_oss": {**_LLAMA, **_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
 }  # fmt: skip
 ENCODER_DECODERS = {

@@ -27,8 +27,8 @@ def test_a_padded_batch_other_prompts_and_a_run_past_the_window(family):
     texts = check(s, model, *requests)
     assert max(len(set(text[0, -12:].tolist())) for text in texts) > 2  # Or little would be shown.
     assert s.select("fxsurgery.decode_linear", entry="decode")
-    # Gemma 2 caps its scores, which our attention does not.
-    assert bool(s.select("fxsurgery.append_and_attend", entry="decode")) == (family != "gemma2")
+    appends = s.select("fxsurgery.append_and_attend", entry="decode")
+    assert appends and all(node.kwargs["last"] is not None for node in appends)
 
 
 @pytest.mark.hub

@@ -70,7 +70,7 @@ def test_verify_catches_a_bound_that_holds_only_at_the_examples_position():
     assert not s.verify(entry="decode").ok
 
 
-SLOTS = torch.arange(12)
+SLOTS, BIAS = torch.arange(12), torch.arange(24.0).view(2, 1, 12)
 MASKS = {
     "up to": (lambda at: at >= SLOTS, "last"),
     "below": (lambda at: at > SLOTS, "last"),
@@ -80,6 +80,16 @@ MASKS = {
     "either": (lambda at: (at >= SLOTS) | (SLOTS > 9), None),
     "every other": (lambda at: at >= 2 * SLOTS, None),
     "backwards": (lambda at: SLOTS.flip(0) <= at, None),
+    "added": (lambda at: torch.where(at >= SLOTS, 0.0, -torch.inf), "mask last"),
+    "added to a bias": (
+        lambda at: torch.where((at >= SLOTS) & (at - 3 <= SLOTS), BIAS, -3e38),
+        "mask after last",
+    ),
+    "a bias that hides as well": (
+        lambda at: torch.where(at >= SLOTS, BIAS.where(BIAS > 20, -3e38), -3e38),
+        "mask last",
+    ),
+    "a fill that leaves a weight": (lambda at: torch.where(at >= SLOTS, 0.0, -9.0), None),
 }
 
 
@@ -100,6 +110,7 @@ def test_simplify_attention_reads_a_range_of_keys(name):
     for position in (-5, 0, 6, 40):
         given = (query, keys, torch.tensor([position, 11]).view(2, 1, 1, 1))
         torch.testing.assert_close(s.module()(*given), attend(*given))
+    assert s.verify().ok
 
 
 def test_more_than_16_rows_are_left_alone():

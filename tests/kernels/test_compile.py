@@ -122,6 +122,12 @@ def test_transposed_experts_are_read_in_vectors_whatever_their_width(interleaved
     assert ptx.count("ld.global.b16") < 8 and "wgmma" in ptx
 
 
+def test_one_query_takes_a_cap_and_sinks():
+    query, keys = empty(1, 8, 1, 64), empty(1, 2, 512, 64)
+    args = (query, keys, keys, None, None, None, None, 30.0, empty(8, 1, 1))
+    assert "tanh.approx" in ptx_of(ops.decode_attention, *args)
+
+
 def test_a_capped_window_uses_the_quick_tanh():
     x = empty(1, 2, 512, 128)
     args = (x, x, x, None, 100, 0, None, 30.0, empty(2, 1, 1))

@@ -103,6 +103,16 @@ def test_a_bias_for_each_head_and_no_bounds():
     check(ops.decode_attention, query, keys, keys, normal(1, 6, 1, 70), None, None, 0.5)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("slots", [20, 203])
+def test_a_cap_and_sinks(dtype, slots):
+    query, keys = 3 * normal(2, 6, 1, 16, dtype=dtype), normal(2, 2, slots, 16, dtype=dtype)
+    sinks = 3 * normal(6, 2, 1, dtype=dtype)[:, :1]
+    sinks[0] = -torch.inf
+    check(ops.decode_attention, query, keys, keys, None, None, bounds(-1, 150), 0.5, 2.0, sinks)
+    check_appending([*appending(slots // 2, dtype), 0.7, normal(8, 1, 1, dtype=dtype)])
+
+
 def appending(position, dtype, norm="none", batch=2, size=32):
     packed = normal(batch, 1, 12, size, dtype=dtype).transpose(1, 2)
     caches = [normal(batch, 2, 150, size, dtype=dtype) for _ in range(2)]

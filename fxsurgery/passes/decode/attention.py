@@ -11,7 +11,7 @@ from torch.fx import Node
 from fxsurgery import ops
 from fxsurgery.ops.preconditions import broadcasts_to, known, same_shape
 from fxsurgery.passes.fuse_rope import rotated
-from fxsurgery.passes.recognize.heads import SDPA, as_decode_attention
+from fxsurgery.passes.recognize.heads import ATTENTIONS, as_decode_attention
 from fxsurgery.passes.recognize.norms import read_norm_of_heads
 from fxsurgery.passes.recognize.reading import call_if_fit, call_of, dtype_of
 from fxsurgery.rewrite import Binding, Cursor, Proposal, rule
@@ -23,7 +23,7 @@ class _Write(NamedTuple):
     new: Node
 
 
-@rule(root=[SDPA, ops.attention])
+@rule(root=ATTENTIONS)
 def one_query(at: Cursor) -> Proposal | None:
     """Its keys are split among programs."""
     return as_decode_attention(at, only_bounded=False)

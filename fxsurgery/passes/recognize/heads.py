@@ -15,6 +15,7 @@ from fxsurgery.passes.recognize.reading import call_if_fit, call_of
 from fxsurgery.rewrite import Cursor, Proposal
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
+ATTENTIONS = (SDPA, ops.attention, ops.structured_attention)
 
 
 def unrepeated(at: Cursor, query: Node, key: Node, value: Node) -> tuple[Node, Node] | None:
@@ -26,22 +27,25 @@ def unrepeated(at: Cursor, query: Node, key: Node, value: Node) -> tuple[Node, N
 
 
 def as_decode_attention(at: Cursor, *, only_bounded: bool) -> Proposal | None:
-    """For SDPA or our ``attention`` with one query in each row."""
+    """For any of ``ATTENTIONS`` with one query in each row."""
     args = at.args
     query, key, value = args["query"], args["key"], args["value"]
     shape = at.value(query).shape
-    if len(shape) != 4 or not known(shape[2] == 1) or args["is_causal"] or args.get("dropout_p"):
+    has_band = args.get("is_causal") or args.get("ahead") is not None
+    if len(shape) != 4 or not known(shape[2] == 1) or has_band or args.get("dropout_p"):
         return None
     mask = args["attn_mask" if "attn_mask" in args else "mask"]
     within = read_key_range(at, mask, shape[0], at.value(key).shape[-2])
     if only_bounded and not (within.after or within.last):
         return None
     key, value = unrepeated(at, query, key, value) or (key, value)
-    return at.replace(_attend, query, key, value, within, args["scale"], share=True)
+    scoring = args["scale"], args.get("cap"), args.get("sinks")
+    return at.replace(_attend, query, key, value, within, *scoring, share=True)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, within: KeyRange, scale: Any) -> Tensor:
-    return call_if_fit(ops.decode_attention, query, keys, values, *as_operands(*within), scale)
+def _attend(query: Tensor, keys: Tensor, values: Tensor, within: KeyRange, *scoring: Any) -> Tensor:
+    bounded = as_operands(within, keys.shape[-2])
+    return call_if_fit(ops.decode_attention, query, keys, values, *bounded, *scoring)
 
 
 def _before_repeating(at: Cursor, repeated: Node) -> Node | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,16 +26,20 @@ class KeyRange(NamedTuple):
     """The mask is true where all ``others`` are, for keys after one bound and up to the other.
 
     Each of the others says whether it is [batch, keys], and each bound by how much to lower it.
+    With a ``fill``, the one other is an additive mask, which has that outside the bounds.
     """
 
     others: tuple[tuple[Any, bool], ...] = ()
     after: tuple[Any, int] | None = None
     last: tuple[Any, int] | None = None
+    fill: float | None = None
 
 
 def read_key_range(at: Cursor, mask: Node | None, batch: Any, keys: Any) -> KeyRange:
-    if mask is None or dtype_of(mask) != torch.bool:
-        return KeyRange(() if mask is None else ((mask, False),))
+    if mask is None:
+        return KeyRange()
+    if dtype_of(mask) != torch.bool:
+        return _of_additive(at, mask, batch, keys)._replace(others=((mask, False),))
     if (key := (read_key_range, mask)) not in at.memo:
         others, bounds = [], dict[str, tuple[Node, int]]()
         for term in dict.fromkeys(terms_of(at, mask)):
@@ -47,17 +52,34 @@ def read_key_range(at: Cursor, mask: Node | None, batch: Any, keys: Any) -> KeyR
     return at.memo[key]
 
 
-def as_operands(
-    others: tuple[tuple[Tensor, bool], ...], *bounds: tuple[Tensor, int] | None
-) -> tuple[Tensor | None, ...]:
+def _of_additive(at: Cursor, mask: Node, batch: Any, keys: Any) -> KeyRange:
+    """The bounds of ``where(visible, bias, fill)``."""
+    while (args := call_of(at, mask, "expand", "reshape")) and _only_broadcasts(at, mask, args):
+        mask = args["self"]
+    args = call_of(at, mask, "where") or {}
+    fill = masks.held_number(at, args.get("other"))
+    if fill is None or not torch.finfo(dtype_of(mask)).min < masks.HIDING >= fill:
+        return KeyRange()
+    within = read_key_range(at, args["condition"], batch, keys)
+    return within._replace(fill=fill) if within.after or within.last else KeyRange()
+
+
+def as_operands(within: KeyRange, keys: Any) -> tuple[Tensor | None, ...]:
     """In a replacement: the mask and the two bounds that the operators take."""
-
-    def lowered(bound: Tensor, by: int) -> Tensor:
-        return bound.clamp(min=0) - by if by else bound
-
-    terms = [term[:, None, None] if is_matrix else term for term, is_matrix in others]
+    terms = [term[:, None, None] if is_matrix else term for term, is_matrix in within.others]
     mask = functools.reduce(operator.and_, terms) if terms else None
-    return mask, *(bound and lowered(*bound) for bound in bounds)
+    sees = None
+    if mask is not None and within.fill is not None and math.isfinite(within.fill):
+        # A query that sees nothing gets the mean of all the values, so its bounds are lifted.
+        sees = (mask > within.fill / 2).any(-1, keepdim=True)
+        sees = sees.all(-3, keepdim=True) if sees.dim() > 2 and sees.shape[-3] != 1 else sees
+
+    def placed(bound: Tensor, by: int, lifted: Any) -> Tensor:
+        bound = bound.clamp(min=0) - by if by else bound
+        return bound if sees is None else bound.where(sees, lifted)
+
+    ends = (within.after, -1), (within.last, keys)
+    return mask, *(bound and placed(*bound, lifted) for bound, lifted in ends)
 
 
 def terms_of(at: Cursor, mask: Node) -> Iterator[Node]:

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Node
 
 from fxsurgery.ir import nodes, shims
-from fxsurgery.passes.recognize.reading import number
+from fxsurgery.passes.recognize.reading import is_tensor, number
 from fxsurgery.rewrite import Cursor, require
 
 Meaning = Literal["causal", "open"]
@@ -80,8 +80,17 @@ def is_finite(at: Cursor, bias: Node) -> bool:
     call = at.graph.call(at.graph.source(bias))
     if call.name in ("slice", "expand", "reshape"):
         return is_finite(at, call.args["self"])
-    numbers = [number(at, call.args.get(name)) for name in ("self", "other")]
-    return call.name == "where" and all(n is not None and math.isfinite(n) for n in numbers)
+    numbers = (held_number(at, call.args[name]) for name in ("self", "other"))
+    is_choice = call.name == "where" and "other" in call.args
+    return is_choice and all(n is not None and math.isfinite(n) for n in numbers)
+
+
+def held_number(at: Cursor, argument: Any) -> float | None:
+    """A literal, also after ``cleanup`` has made a weight of it."""
+    if (literal := number(at, argument)) is not None or not is_tensor(argument):
+        return literal
+    is_held = at.value(argument).dim() == 0 and at.graph.is_constant(argument)
+    return None if not is_held or (held := at.graph.constant(argument)).is_meta else held.item()
 
 
 def is_all_true(at: Cursor, mask: Node) -> bool:
