@@ -22,6 +22,7 @@ from ..launch import (
     is_tracing,
     multiprocessors,
 )
+from . import split_terms
 from .gemm_tiles import hopper_tile, portable_tile
 from .generated import load, numbered
 
@@ -59,6 +60,8 @@ def prepare(
     """
     (rows, columns), parts = outputs[0].shape, 1 + gated
     fast = fast_accum or x.itemsize > 1
+    if (shares := split_terms.shares_for(x, weight)) > 1:
+        return split_terms.prepare(shares, outputs, x, weight, inputs, kinds, source, fast)
     transposed = weight.stride(1) != 1 and not gated and x.itemsize == 2
     stored = weight.t() if transposed else weight
     matrices, described = [*outputs, *inputs], {}

@@ -32,8 +32,8 @@ def multiply(
         row, column = _corner(tile, rows, columns, ROWS, COLUMNS)
         total = tl.zeros((ROWS, PARTS * COLUMNS), tl.float32)
         for index in range(tl.cdiv(terms, TERMS)):
-            left = _load(x, x_step, row, index * TERMS, rows, terms, ROWS, TERMS)
-            right = _load_weight(
+            left = load_tile(x, x_step, row, index * TERMS, rows, terms, ROWS, TERMS)
+            right = load_weight(
                 weight, weight_step, weight_term_step, column, index * TERMS, columns, terms,
                 PARTS, COLUMNS, TERMS, TRANSPOSED,
             )  # fmt: skip
@@ -81,7 +81,7 @@ def split_columns(total, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _load(source, step, row, column, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def load_tile(source, step, row, column, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     if isinstance(source, tl.tensor_descriptor):
         return source.load([row, column])
     else:
@@ -93,7 +93,7 @@ def _load(source, step, row, column, rows, columns, ROWS: tl.constexpr, COLUMNS:
 
 # fmt: off
 @triton.jit
-def _load_weight(
+def load_weight(
     weight, step, term_step, column, term, columns, terms,
     PARTS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr, TRANSPOSED: tl.constexpr,
 ):
@@ -121,7 +121,7 @@ def read_input(
 ):
     # fmt: on
     if KIND == "tile":
-        return _load(source, step, row, column, rows, columns, ROWS, COLUMNS)
+        return load_tile(source, step, row, column, rows, columns, ROWS, COLUMNS)
     elif KIND == "row":
         across = column + tl.arange(0, COLUMNS)
         return tl.load(source + across, across < columns, 0.0)[None, :]

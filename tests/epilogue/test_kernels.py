@@ -44,7 +44,6 @@ def _mend_the_interpreter(monkeypatch):
 
         return call
 
-    monkeypatch.setattr(libdevice, "fast_dividef", through(numpy.divide))
     monkeypatch.setattr(libdevice, "pow", through(numpy.power))
     monkeypatch.setattr(libdevice, "tanh", through(numpy.tanh))
 
@@ -151,6 +150,19 @@ def test_any_size(sizes, text, path):
     rows, columns, terms = sizes
     text = text.format(NAME)
     check(*operands(parse(text), (rows,), columns, terms, HALF, DEVICE), text)
+
+
+@pytest.mark.parametrize("text", [GELU_RESIDUAL, SWIGLU], ids=["gelu", "gated"])
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("sizes", [(19, 29, 4100), (70, 24, 5003)], ids=str)
+def test_few_rows_share_out_their_terms(sizes, dtype, text):
+    from fxsurgery.kernels.gemm import split_terms
+
+    rows, *others = sizes
+    x, weight, inputs = operands(parse(text.format(NAME)), (rows,), *others, dtype, DEVICE)
+    assert split_terms.shares_for(x, weight) >= 4
+    check(x, weight, inputs, text.format(NAME))
+    check(x, weight.t().contiguous().t(), inputs, text.format(NAME))
 
 
 @pytest.mark.parametrize("backend", BOTH)

@@ -61,6 +61,15 @@ def test_the_portable_path_fits_a_small_gpu(monkeypatch):
     assert "mma.sync" in kernel.asm["ptx"] and kernel.metadata.shared <= 99 << 10
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+def test_shares_of_the_terms_are_loaded_ahead(dtype):
+    given = operands(parse(GATED), (24,), 64, 8192, dtype, "cpu")
+    with compiling_for(90) as kernels:
+        ops.linear_epilogue.kernel(*given, GATED, "triton")
+    summing, _ = (kernel.asm["ptx"] for kernel in kernels)
+    assert "cp.async.cg" in summing and "wgmma" in summing
+
+
 def test_inductor_can_copy_the_kernel_out_whole(monkeypatch):
     from torch._inductor.codegen import wrapper
 

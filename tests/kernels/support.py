@@ -24,7 +24,7 @@ def _mend_the_interpreter():
 
     from fxsurgery.kernels.attention import attention_plan
     from fxsurgery.kernels.decode import attention_launch, linear_launch, packed_launch
-    from fxsurgery.kernels.gemm import experts, gemm_launch
+    from fxsurgery.kernels.gemm import experts, gemm_launch, split_terms
 
     # It has no CUDA maths library, overlapped launches or split products.
     libdevice.exp = lambda x: tl.exp(x)
@@ -32,7 +32,7 @@ def _mend_the_interpreter():
     libdevice.tanh = lambda x: (2 * tl.sigmoid(2 * x.to(tl.float64)) - 1).to(tl.float32)
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
     decoding = attention_launch, linear_launch, packed_launch
-    for launcher in (attention_plan, gemm_launch, experts, *decoding):
+    for launcher in (attention_plan, gemm_launch, split_terms, experts, *decoding):
         launcher.FLOAT32_PRECISION = "ieee"
 
     # Triton 3.6 takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses.
