@@ -3,7 +3,8 @@
 import subprocess
 import sys
 
-PARTS = ("runtime", "operators", "structure", "epilogue", "models", "generation", "packed", "zoo")
+PARTS = ("runtime", "operators", "structure", "epilogue", "epilogue --random", "models")
+PARTS += ("generation", "packed", "zoo")
 
-failed = [part for part in PARTS if subprocess.call([sys.executable, "-m", f"benchmarks.{part}"])]
+failed = [p for p in PARTS if subprocess.call([sys.executable, "-m", *f"benchmarks.{p}".split()])]
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -1,6 +1,6 @@
 """Check fuse_epilogue's results, then time both backends in turn with their peers. Needs CUDA.
 
-    python -m benchmarks.epilogue
+    python -m benchmarks.epilogue [--random]
 
 CuTeDSL is timed where it can run. The exit status is 1 if a result is wrong; a missed speed target
 is marked in the second table.
@@ -8,8 +8,11 @@ is marked in the second table.
 
 from __future__ import annotations
 
+import argparse
 import multiprocessing
 import os
+import random
+import statistics
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -23,7 +26,7 @@ from torch import Tensor, nn
 
 import fxsurgery as fxs
 from benchmarks.operators import check, normal
-from benchmarks.timing import figure, print_table, time_in_turn
+from benchmarks.timing import figure, print_table, ratio, time_in_turn
 from fxsurgery import ops, passes
 from fxsurgery.ir import nodes
 
@@ -73,7 +76,15 @@ WORKLOADS = (
     Workload("residual", (8192, 2048, 8192)),
     Workload("gelu", (1024, 3072, 768)),
     Workload("gated", (128, 8192, 2048)),
+    Workload("residual", (32, 1024, 16384)),
 )
+
+
+def random_workloads() -> list[Workload]:
+    """Off the sizes on which the tiles were measured."""
+    draw = random.Random(0).randrange
+    sizes = ((draw(2048, 16384), 8 * draw(128, 1024), 64 * draw(32, 128)) for _ in range(20))
+    return [Workload("gelu", each) for each in sizes]
 
 
 def fused(layer: Layer, inputs: tuple[Tensor, Tensor]) -> dict[str, Callable[[], Any]]:
@@ -133,32 +144,47 @@ def targets(work: Workload, times: dict[str, float]) -> list[dict[str, object]]:
         {
             "Work": work.name,
             "Times": name,
-            "Ratio": f"{ratio:.2f}",
-            "At most": f"{most:.2f}{'' if ratio <= most else ' MISSED'}",
+            "Ratio": f"{found:.2f}",
+            "At most": f"{most:.2f}{'' if found <= most else ' MISSED'}",
         }
-        for name, ratio, most in ratios
+        for name, found, most in ratios
     ]
 
 
+def against_cublas(times: list[dict[str, float]]) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = []
+    for backend in (name for name in BACKENDS if name in times[0]):
+        shares = [each[backend] / each["bare cuBLAS"] for each in times]
+        worst, mean = ratio(max(shares), 1, 0.92), ratio(statistics.geometric_mean(shares), 1, 0.98)
+        rows.append({"Backend": backend, "Worst": worst, "Geometric mean": mean})
+    return rows
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--random", action="store_true", help="20 seeded random shapes")
+    workloads = random_workloads() if (is_random := parser.parse_args().random) else WORKLOADS
     if not torch.cuda.is_available():
         raise SystemExit("needs a CUDA device")
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
-    jobs = [(work, True) for work in WORKLOADS if work.peer] + [(w, False) for w in WORKLOADS]
+    jobs = [(work, True) for work in workloads if work.peer] + [(w, False) for w in workloads]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(len(jobs), os.cpu_count() or 1), spawn) as pool:
         running = [pool.submit(compile_ahead, *job) for job in jobs]
-        for work in WORKLOADS:  # CuTeDSL's kernels are cached in the process alone.
+        for work in workloads:  # CuTeDSL's kernels are cached in the process alone.
             fused(*work.build()).get("cutedsl", lambda: None)()
         for job in running:
             job.result()
-    times = {work: measure(work) for work in WORKLOADS}
+    times = {work: measure(work) for work in workloads}
     rows = [
         {"Work": work.name, **{name: figure(time) for name, time in row.items()}}
         for work, row in times.items()
     ]
     print_table("Epilogues, M x N x K: microseconds", rows)
-    print_table("Targets", [row for work in WORKLOADS for row in targets(work, times[work])])
+    if is_random:
+        print_table("Speed against bare cuBLAS", against_cublas(list(times.values())))
+    else:
+        print_table("Targets", [row for work in workloads for row in targets(work, times[work])])
 
 
 if __name__ == "__main__":

@@ -92,3 +92,9 @@ FAMILIES: dict[str, Callable[[], Built]] = {
     "resnet-50": partial(images, "resnet", 128, convolutional=True),
     "convnext": partial(images, "convnext", 128, convolutional=True),
 }
+# Nothing is tuned on these. Once something has been, they join the others and new ones come here.
+HELD_OUT: dict[str, Callable[[], Built]] = {
+    "gpt-neox": partial(text, "gpt_neox", (2560, 10240, 32), 4, 2048),
+    "roberta-large": partial(text, "roberta", (1024, 4096, 16), 24, 384, padded=True),
+    "swin": partial(images, "swin", 64),
+}

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import fxsurgery as fxs
 from benchmarks import side_by_side
-from benchmarks.families import FAMILIES
+from benchmarks.families import FAMILIES, HELD_OUT
 from benchmarks.models import DEVICE, replayed
 from benchmarks.timing import print_table, ratio, time_in_turn
 
@@ -36,7 +36,7 @@ def measure(family: str) -> dict[str, float]:
     """Microseconds for each variant. A result may be twice as far from float32's as eager's."""
     torch.manual_seed(0)
     with DEVICE:
-        model, given = FAMILIES[family]()
+        model, given = (FAMILIES | HELD_OUT)[family]()
     model, given = (
         model.to(torch.bfloat16).eval().requires_grad_(False),
         cast(given, torch.bfloat16),
@@ -72,16 +72,20 @@ def report(times: dict[str, dict[str, float]]) -> None:
         | {form: ratio(each[form], best[family], float("compile" in form)) for form in FORMS}
         for family, each in times.items()
     ]
-    means = {
-        form: ratio(statistics.geometric_mean(times[n][form] / best[n] for n in times), 1.0, target)
-        for form, target in FORMS.items()
-    }
-    print_table("Against the best peer", [*rows, {"family": "geometric mean", **means}])
+    if tuned := times.keys() - HELD_OUT.keys():
+        mean = statistics.geometric_mean
+        means = {
+            form: ratio(mean(times[n][form] / best[n] for n in tuned), 1.0, target)
+            for form, target in FORMS.items()
+        }
+        rows.append({"family": "geometric mean, without those held out", **means})
+    print_table("Against the best peer", rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
+    names = f"{', '.join(FAMILIES)}; held out, and not run by default: {', '.join(HELD_OUT)}"
+    parser.add_argument("families", nargs="*", default=list(FAMILIES), help=names)
     parser.add_argument("--timeout", type=float, default=1200, help="in seconds, for all")
     parser.add_argument("--into", type=Path, help="run one family here, and write its times there")
     arguments = parser.parse_args()
