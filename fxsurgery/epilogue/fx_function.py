@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from fxsurgery.epilogue.builder import Builder, Term
-from fxsurgery.epilogue.expression import MOST_DEPTH, Epilogue, EpilogueError
+from fxsurgery.epilogue.expression import DTYPES, MOST_DEPTH, Epilogue, EpilogueError
 from fxsurgery.epilogue.fx_operators import translate
 from fxsurgery.epilogue.idioms import shortened
 from fxsurgery.ir import nodes
@@ -18,12 +18,12 @@ from fxsurgery.rewrite import GraphReader
 
 
 def read_function(
-    graph: GraphReader, result: Node, accumulator_of: Callable[[Node], int | None]
+    graph: GraphReader,
+    result: Node,
+    leaf: Callable[[Node, Builder], Term | None],
+    dtype: torch.dtype = torch.float32,
 ) -> Epilogue:
-    """The epilogue has no inputs, and returns float32. Raises ``EpilogueError``.
-
-    ``accumulator_of`` gives the number of the accumulator that a node is, if it is one.
-    """
+    """``leaf`` gives the value of each node at which reading stops. Raises ``EpilogueError``."""
     builder, terms = Builder(), dict[Node, Term]()
 
     def read(argument: Any, depth: int) -> Term:
@@ -36,19 +36,34 @@ def read_function(
         return terms[node]
 
     def term_of(node: Node, depth: int) -> Term:
-        value = nodes.value_of(node)
-        if (index := accumulator_of(node)) is not None:
-            return builder.accumulators[index]
+        if (term := leaf(node, builder)) is not None:
+            return term
         if depth > MOST_DEPTH:
             raise EpilogueError(f"it is more than {MOST_DEPTH} operations deep")
-        if not value.is_floating_point():  # A comparison would need eager's very bits.
-            raise EpilogueError(f"{node.name} is {value.dtype}")
-        roles = custom.roles if (custom := custom_op_of(node)) else {}
-        term = translate(
-            builder, graph.call(node), roles, value.dtype, lambda each: read(each, depth + 1)
-        )
-        if term is None:
-            raise EpilogueError(f"{node.name} is no pointwise function of the product")
-        return shortened(builder, term)
+        return _translated(graph, node, builder, lambda each: read(each, depth + 1))
 
-    return builder.finish([(read(result, 0), torch.float32, result.name)])
+    return builder.finish([(read(result, 0), dtype, result.name)])
+
+
+def is_pointwise(graph: GraphReader, node: Node) -> bool:
+    """Whether ``read_function`` reads through the node."""
+    builder = Builder()
+    try:
+        _translated(graph, node, builder, lambda _: builder.accumulators[0])
+    except EpilogueError:
+        return False
+    return True
+
+
+def _translated(
+    graph: GraphReader, node: Node, builder: Builder, read: Callable[[Any], Term]
+) -> Term:
+    dtype = nodes.value_of(node).dtype
+    # A comparison would need the very bits that eager has.
+    if dtype == torch.bool or dtype not in DTYPES.values():
+        raise EpilogueError(f"{node.name} is {dtype}")
+    roles = custom.roles if (custom := custom_op_of(node)) else {}
+    term = None if nodes.writes(node) else translate(builder, graph.call(node), roles, dtype, read)
+    if term is None:
+        raise EpilogueError(f"{node.name} is no pointwise function of the product")
+    return shortened(builder, term)

@@ -13,6 +13,7 @@ from fxsurgery.epilogue.fx_reader import Fusion, Size
 from fxsurgery.errors import RuleError
 from fxsurgery.ops.epilogue import BACKENDS
 from fxsurgery.ops.packing import Packed
+from fxsurgery.passes.pointwise_convolutions import convolution_rule
 from fxsurgery.passes.recognize.epilogues import (
     MATMULS,
     Captures,
@@ -77,4 +78,4 @@ def fuse_epilogue(backend: str = "auto") -> list[Rule]:
         options = backend, first.fast_accum, may_store
         return at.replace(fused, *operands(fusion), *options, outputs=list(fusion.stored))
 
-    return [linear_epilogue, end_of_epilogue]
+    return [linear_epilogue, convolution_rule(backend), end_of_epilogue]

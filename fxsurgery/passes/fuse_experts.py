@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from fxsurgery import ops
 from fxsurgery.epilogue import EpilogueError
+from fxsurgery.epilogue.builder import Builder, Term
 from fxsurgery.epilogue.fx_function import read_function
 from fxsurgery.epilogue.fx_matmuls import halves
 from fxsurgery.ir import nodes
@@ -225,14 +226,14 @@ def _read_activation(reader: _Reader, hidden: Node) -> tuple[_Layer, str, bool]:
     """The first product, the epilogue that makes ``hidden`` of it, and whether that interleaves."""
     at, read = reader.at, set[tuple[_Layer, str]]()
 
-    def accumulator_of(node: Node) -> int | None:
+    def accumulator_of(node: Node, builder: Builder) -> Term | None:
         whole, index, how = _part_of(at, node)
         if (layer := reader.layer(whole)) is None:
             return None
         channels = at.value(layer.stack).shape[1 + layer.is_transposed]
         require(known(at.value(whole).shape[-1] == channels), f"{whole.name} regroups the rows")
         read.add((layer, how))
-        return index
+        return builder.accumulators[index]
 
     try:
         epilogue = read_function(at.graph, hidden, accumulator_of)
