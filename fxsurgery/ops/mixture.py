@@ -147,8 +147,8 @@ def _prepare_packed(out: Tensor, activation: str, interleaved: bool, **operands:
 
 
 def _prepare(out: Tensor, gate_up_bias: Any, down_bias: Any, **others: Any) -> Launcher:
-    no_scales = {"gate_up_scales": None, "down_scales": None}
-    launcher = _prepare_packed(out, **others, **no_scales, first=gate_up_bias, second=down_bias)
+    others |= {"gate_up_scales": None, "down_scales": None}
+    launcher = _prepare_packed(out, **others, gate_up_bias=gate_up_bias, down_bias=down_bias)
     return Passing(lambda *given: (*given[:-2], None, None, *given[-2:]), launcher)
 
 

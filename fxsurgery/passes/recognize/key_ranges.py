@@ -41,7 +41,7 @@ def read_key_range(at: Cursor, mask: Node | None, batch: Any, keys: Any) -> KeyR
     if dtype_of(mask) != torch.bool:
         return _of_additive(at, mask, batch, keys)._replace(others=((mask, False),))
     if (key := (read_key_range, mask)) not in at.memo:
-        others, bounds = [], dict[str, tuple[Node, int]]()
+        others, bounds = [], dict[str, Any]()
         for term in dict.fromkeys(terms_of(at, mask)):
             side, bound = _bound(at, term, batch, keys)
             if bound and side not in bounds:
