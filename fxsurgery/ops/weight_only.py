@@ -130,7 +130,7 @@ def _prepare_epilogue(
         outputs, x, codes, scales, _ = parts(tensors)
         source = with_epilogue.source_of(epilogue, "triton")
         return packed_launch.prepare(
-            outputs, x, codes, scales[0], parsed.kinds, parsed.gated, source, norm, eps
+            outputs, x, codes, scales, parsed.kinds, parsed.gated, source, norm, eps
         )
 
     return rearranging(arrange, prepare, *outputs, x, *codes, *scales, *inputs, gain, shift)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ..gemm.matmul import read_input, store_output
 from ..gemm.unpacking import load_blocks, terms_of, weights_of
+from .nibbles import block_sums, lifted
 from .norm import normed_terms, statistics
 from .overlap import prefetch
 
@@ -25,7 +26,7 @@ def multiply_packed(
     BLOCKS: tl.constexpr, GROUPS: tl.constexpr, HALVES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, COUNT: tl.constexpr, STAGES: tl.constexpr,
     SPAN: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
-    THREADS: tl.constexpr,
+    THREADS: tl.constexpr, BY_WORDS: tl.constexpr,
 ):
     """The product is ``rows`` x WIDTH, over DEPTH terms. AHEAD bytes a channel are prefetched."""
     if OVERLAP:
@@ -55,6 +56,7 @@ def multiply_packed(
     # Rows and channels past the end repeat the last, so that only the terms need a mask.
     x += tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64)[:, None] * X_STEP
     channels = tl.minimum(first + tl.arange(0, COLUMNS), height - 1)
+    lower = channels + LOWER
     mean, factor = statistics(x, eps, DEPTH, SPAN, NORM)
     total = tl.zeros((COLUMNS, COUNT if ROWS == 1 else ROWS), tl.float32)
     second = total
@@ -64,20 +66,27 @@ def multiply_packed(
             terms = terms_of(start, half, HALVES, COUNT)
             inside = (terms < DEPTH) | (DEPTH == BLOCKS * 16 * HALVES and BLOCKS % COUNT == 0)
             values += (normed_terms(x, gain, shift, terms, inside, mean, factor, NORM),)
-        read = load_blocks(own_codes, own_scales, channels, start, COUNT, BLOCKS, GROUPS)
-        total = _added(total, *read, values, PRECISION)
-        if PARTS == 2:
-            lower = channels + LOWER
-            read = load_blocks(codes[-1], scales[-1], lower, start, COUNT, BLOCKS, GROUPS)
-            second = _added(second, *read, values, PRECISION)
+        if BY_WORDS:
+            given = lifted(values)
+            total += block_sums(own_codes, own_scales, first, start, *given,
+                                COLUMNS, COUNT, BLOCKS, GROUPS)
+            if PARTS == 2:
+                second += block_sums(codes[-1], scales[-1], first + LOWER, start, *given,
+                                     COLUMNS, COUNT, BLOCKS, GROUPS)
+        else:
+            read = load_blocks(own_codes, own_scales, channels, start, COUNT, BLOCKS, GROUPS)
+            total = _added(total, *read, values, PRECISION)
+            if PARTS == 2:
+                read = load_blocks(codes[-1], scales[-1], lower, start, COUNT, BLOCKS, GROUPS)
+                second = _added(second, *read, values, PRECISION)
 
     operands = (_as_rows(total, ROWS),)
     if PARTS == 2:
         operands += (_as_rows(second, ROWS),)
     column, end = offset + first, offset + height
     for i in tl.static_range(len(inputs)):
-        given = read_input(inputs[i], KINDS[i], WIDTH, row, column, rows, end, ROWS, COLUMNS)
-        operands += (given.to(tl.float32),)
+        operands += (read_input(inputs[i], KINDS[i], WIDTH, row, column, rows, end, ROWS, COLUMNS)
+                     .to(tl.float32),)
     results = epilogue(*operands)
     for i in tl.static_range(len(outputs)):
         store_output(outputs[i], results[i], row, column, rows, end, WIDTH)

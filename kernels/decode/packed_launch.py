@@ -28,7 +28,7 @@ def packed_product({outputs}x, {codes}{scales}{inputs}gain, shift, rows, eps, {d
     )
 """
 _OPTIONS = "WIDTH DEPTH X_STEP NORM BLOCKS GROUPS HALVES ROWS COLUMNS COUNT STAGES SPAN PRECISION"
-_OPTIONS += " OVERLAP AHEAD THREADS"
+_OPTIONS += " OVERLAP AHEAD THREADS BY_WORDS"
 
 
 class Tile(NamedTuple):
@@ -42,6 +42,8 @@ class Tile(NamedTuple):
 
 
 def choose_tile(rows: Any, width: int, halves: int, gated: bool, itemsize: int) -> Tile:
+    if known(rows == 1) and halves == 2 and width * (1 + gated) >= 16384:
+        return Tile(1, 8 if gated else 16, 64, 2, 1)  # The input's share of the work halves.
     if known(rows == 1):  # A thread unpacks eight blocks for each that it loads of the input.
         return Tile(1, 4 if gated else 8, 128, 4, 1)
     blocks = 16 // halves // (itemsize // 2)
@@ -54,7 +56,7 @@ def prepare(
     outputs: Sequence[Tensor],
     x: Tensor,
     codes: Sequence[Tensor],
-    scales: Tensor,
+    scales: Sequence[Tensor],
     kinds: tuple[str, ...],
     gated: bool,
     source: str,
@@ -67,18 +69,22 @@ def prepare(
     """
     rows, width, depth = x.shape[0], int(outputs[0].shape[1]), int(x.shape[1])
     heights = (width,) if gated else tuple(int(each.shape[0]) for each in codes)
-    layout = Layout.of(codes[0], scales)
+    layout = Layout.of(codes[0], scales[0])
     tile = choose_tile(rows, width, layout.halves, gated, x.itemsize)
     programs = ceil_div(rows, tile.rows) * sum(ceil_div(each, tile.columns) for each in heights)
     overlap = tile.rows <= 16 and can_overlap(x.device)
     ahead = min(16 * layout.blocks, 2048) if all(map(is_aligned, codes)) else 0
+    # Taking zero points off afterwards costs a few bits, which only 16-bit results can spare.
+    by_words = (tile.rows, layout.halves, x.itemsize) == (1, 2, 2)
+    by_words &= all(map(is_aligned, (*codes, *scales)))
+    by_words &= all(each % tile.columns == 0 for each in heights)
     return Launch(
         _entry(source, kinds, len(outputs), len(codes), 1 + gated, heights), (programs,),
         rows, float(eps), width, depth, int(x.stride(0)), norm, *layout,
         tile.rows, tile.columns, min(tile.blocks, power_of_2(layout.blocks)), tile.stages,
         min(max(power_of_2(depth), 16), 4096 if tile.rows == 1 else 512),
         FLOAT32_PRECISION if x.dtype == torch.float32 else None,
-        overlap, ahead, 32 * tile.warps, num_warps=tile.warps, launch_pdl=overlap,
+        overlap, ahead, 32 * tile.warps, by_words, num_warps=tile.warps, launch_pdl=overlap,
     )  # fmt: skip
 
 

@@ -151,3 +151,4 @@ def test_codes_are_read_16_bytes_at_a_time_and_not_converted_from_integers(to, r
     ptx = ptx_of(ops.packed_epilogue, *args, capability=capability)
     assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", ptx) and ("mma" in ptx) == (rows > 1)
     assert not re.search(r"cvt\.rn\.b?f(16|32)\.[su]\d", ptx)
+    assert not re.search(r"(fma|mul)\S*\.ftz", ptx)  # Codes are read as subnormal numbers.

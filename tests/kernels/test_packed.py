@@ -52,6 +52,21 @@ def test_three_projections_after_a_norm(rows, dtype):
     check_results(ops.packed_epilogue, (x, *weights, inputs), RESIDUAL, *norm, 1e-5)
 
 
+@pytest.mark.parametrize("size", [1e-4, 1.0, 300.0] + ([] if INTERPRETED else [1e-25, 1e30]))
+@pytest.mark.parametrize(("depth", "group"), [(150, 32), (4200, 64), (256, None)])
+def test_one_row_of_any_size_takes_int4_by_words(size, depth, group):
+    x = normal(1, depth) * size
+    x[0, 5], x[0, 32:64] = 40 * size, 0
+    weight = nearest(matrices([24], depth)[0], Format("int4", group))
+    check(ops.packed_linear, x, *weight, None)
+
+
+@pytest.mark.parametrize("heights", [(48,), (24, 24)] + ([] if INTERPRETED else [(16384,)]))
+def test_gate_and_up_by_words(heights):
+    weights, norm = packed(heights, 333, FORMATS[0]), ("one_plus", normal(333), None, 1e-6)
+    check_results(ops.packed_epilogue, (normal(1, 333), *weights, []), GATED, *norm)
+
+
 @pytest.mark.parametrize("rows", [1, 3, 130, 520])
 @pytest.mark.parametrize("heights", [(42,), (21, 21)])
 def test_gate_and_up_in_one_weight_or_two(rows, heights):
