@@ -25,6 +25,7 @@ from fxsurgery.rewrite.tracing import Fragment, Tracer
 
 OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)  # No fault of the site that meets it.
 _INHERITED = ("stack_trace", "custom", "debug_handle")
+_VIEWS = ("view", "view_as", "_unsafe_view")
 _READS_MEMORY_LAYOUT = frozenset(
     {"as_strided", "as_strided_copy", "as_strided_scatter", "sym_stride", "_scaled_mm"}
     | {"view_as_complex", "_int_mm"}
@@ -261,7 +262,10 @@ class Splice:
     def _recomputed(self, node: Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value_of)
         with shims.computing_metadata(self._mode):
-            return node.target(*args, **kwargs)  # type: ignore[operator]
+            value = node.target(*args, **kwargs)  # type: ignore[operator]
+            if nodes.op_name(node) in _VIEWS and _would_be_a_copy(args[0], value):
+                raise RuntimeError(f"{node.name} is a view that its operand's strides do not allow")
+        return value
 
     def _laid_out(self, source: Node, like: Any, reader: Node) -> Node:
         if not isinstance(like, torch.Tensor):
@@ -295,6 +299,13 @@ class Splice:
     def _forget_nested_graph(self, node: Node) -> None:
         if node.op == "get_attr" and not self._graph.find_nodes(op="get_attr", target=node.target):
             self._module.delete_submodule(str(node.target))
+
+
+def _would_be_a_copy(source: torch.Tensor, view: torch.Tensor) -> bool:
+    """A fake view misses a gap in memory beside an axis of size 1, where a reshape does not."""
+    if source.dtype != view.dtype or sum(size != 1 for size in nodes.shape_of(source)) < 2:
+        return False
+    return source.reshape(view.shape).untyped_storage() is not source.untyped_storage()
 
 
 def _follows_its_input(node: Node) -> bool:

@@ -118,6 +118,31 @@ def test_replacements_become_functional_graphs_that_save(replacement):
     assert_same(reloaded(s)(other), model(other))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(("shape", "copies"), [((-1, 8), 1), ((64,), 1), ((2, 32), 0)])
+def test_a_view_across_a_gap_beside_an_axis_of_size_one_gets_a_copy(shape, copies, mode):
+    def model(x):
+        return x.sin().view(shape).cos()
+
+    @fxs.rule(pattern=lambda x: x.sin())
+    def with_gaps(x):
+        return torch.cat([x, x], -2).sin()[:, :, :4]
+
+    s = fxs.Surgery(model, x := torch.randn(2, 1, 4, 8))
+    with mode():
+        assert s.apply(with_gaps).matches
+    assert len(s.select("clone")) == copies and torch.equal(s.module()(x), model(x))
+
+
+def test_such_a_view_in_a_replacement_is_refused():
+    @fxs.rule(pattern=lambda x: x.sin())
+    def flat(x):
+        return torch.cat([x, x], -2)[:, :, :4].view(-1, 8).sin().view(x.shape)
+
+    step = fxs.Surgery(torch.sin, torch.randn(2, 1, 4, 8)).apply(flat)
+    assert not step.matches and "strides do not allow" in step.refusals[0].reason
+
+
 def test_new_strides_are_carried_on_and_restored_where_they_matter():
     def model(x):
         y = x.sin().exp()
