@@ -222,6 +222,13 @@ def _static_layers(model: Any, max_length: int) -> list[Any]:
     return list(layers)
 
 
+def windows_of(model: Any, max_length: int) -> dict[int, int]:
+    """For each layer whose own cache forgets keys before ``max_length``: how many it keeps."""
+    layers = enumerate(_static_layers(model, max_length))
+    kept = {index: getattr(layer, "max_cache_len", None) for index, layer in layers}
+    return {index: count for index, count in kept.items() if count and count < max_length}
+
+
 def _recurrent_places(layer: Any, index: int) -> Iterator[tuple[str, int, str]]:
     for kind in _RECURRENT:
         for place in getattr(layer, kind, ()):

@@ -24,10 +24,10 @@ from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
 _EXAMPLE_LENGTH = 128
-_EXAMPLE_LENGTH_IN_ONE_CHUNK = (
-    50  # A scan that loops over chunks keeps the example's count of them.
-)
+# A scan that loops over chunks keeps the example's count of them.
+_EXAMPLE_LENGTH_IN_ONE_CHUNK = 50
 _SHORTEST_CACHE = 8
+_OF_MODEL_CODE = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def capture_generation(model: Any, max_length: int, batch: int, logits_to_keep: int) -> Bundle:
@@ -51,7 +51,7 @@ def capture_generation(model: Any, max_length: int, batch: int, logits_to_keep: 
             try:
                 made |= _writes_of(getattr(cached, entry), examples[entry])
                 cached.keep(made)
-            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            except _OF_MODEL_CODE as error:
                 raise CaptureError(
                     f"{type(model).__name__} does not run with a static cache "
                     f"({entry}: {first_line(error)}). {WAY_OUT}"

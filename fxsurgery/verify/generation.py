@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from fxsurgery.capture.generation import longest_sequence, random_tokens
 from fxsurgery.capture.state import undone_afterwards
 from fxsurgery.errors import CaptureError
 from fxsurgery.ir.bundle import Bundle
-from fxsurgery.ir.generation import ENCODE
+from fxsurgery.ir.generation import CACHE, ENCODE, POSITION, SLOTS
 from fxsurgery.runtime.decoding import Decoder
 from fxsurgery.runtime.module import ProgramModule
 
@@ -20,6 +19,7 @@ _PROMPT, _STEPS = 11, 5
 # Two right runs in half precision differ by a few percent in a deep model with random weights.
 _MOST_ERROR = {torch.bfloat16: 0.25, torch.float16: 0.05}
 _MOST_ERROR_OTHERWISE = 2e-3
+_CONSPICUOUS = 3e4  # It shows among thousands of values, and float16 holds it.
 
 
 class Text(NamedTuple):
@@ -49,14 +49,45 @@ def check_against_model(bundle: Bundle, model: Any) -> None:
     given["decoder_input_ids" if source else "input_ids"] = ids
     with torch.no_grad():
         with undone_afterwards(model, model.device):
-            expected = model(**given, use_cache=False).logits[:, text.prompt - 1 :].float()
-        found = text.logits(ProgramModule(bundle)._decoder()).float()
-    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-    # In half precision a router may choose another expert for a token here and there.
-    pick: Callable[[Tensor], Tensor] = torch.median if model.dtype in _MOST_ERROR else torch.max
-    if not (error := float(pick(errors))) <= _MOST_ERROR.get(model.dtype, _MOST_ERROR_OTHERWISE):
+            expected = model(**given, use_cache=False).logits[:, text.prompt - 1 :]
+        found = text.logits(ProgramModule(bundle)._decoder())
+    if error := _difference(found, expected, model.dtype):
         raise CaptureError(
             f"Token by token, the capture of {bundle.first.name} gives logits that differ by "
             f"{error:.1%} from the model's own. The model keeps something of its past outside its "
             "cache, or reads the cache's size. Surgery(model, inputs) captures it without a cache."
         )
+    with torch.no_grad():
+        _check_windows(bundle, model, ids[:, :1])
+
+
+def _check_windows(bundle: Bundle, model: Any, token: Tensor) -> None:
+    """Our cache keeps every slot, so the model's mask must hide those that its own would drop."""
+    from fxsurgery.capture.cached_model import windows_of
+
+    windows = windows_of(model, longest_sequence(model.config, bundle.generation.max_length))
+
+    def logits(window: int, oldest_value: float) -> Any:
+        module = ProgramModule(bundle)
+        held = dict(module.named_buffers())
+        held[POSITION].fill_(window)
+        for index in (index for index, own in windows.items() if own == window):
+            for name, value in zip(SLOTS, (0.0, oldest_value), strict=True):
+                if (cache := held.get(f"{CACHE}.layers.{index}.{name}")) is not None:
+                    cache[:, :, 0] = value
+        return module.decode(token)
+
+    for window in sorted(set(windows.values())):
+        if _difference(logits(window, _CONSPICUOUS), logits(window, 0.0), model.dtype):
+            raise CaptureError(
+                f"The cache of {bundle.first.name} keeps only {window} keys, but its mask does not "
+                f"hide the earlier ones, so longer texts would differ. Pass max_length={window}."
+            )
+
+
+def _difference(found: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """The relative error of some logits if it is more than rounding, and otherwise 0."""
+    errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    # In half precision a router may choose another expert for a token here and there.
+    error = float(errors.median() if dtype in _MOST_ERROR else errors.max())
+    return 0.0 if error <= _MOST_ERROR.get(dtype, _MOST_ERROR_OTHERWISE) else error

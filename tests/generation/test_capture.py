@@ -55,6 +55,22 @@ def test_a_counter_in_python_is_refused_by_name():
     assert model.model.norm.calls == 0
 
 
+def test_a_window_that_only_the_cache_enforces_is_refused():
+    model = small("llama", sliding_window=8)  # Its mask ignores that, and its cache does not.
+    with pytest.raises(fxs.CaptureError, match="max_length=8"):
+        fxs.Surgery.for_generation(model, max_length=16)
+
+
+def test_an_assertion_in_the_model_is_a_capture_error():
+    def fail(*_):
+        raise AssertionError
+
+    model = small("llama")
+    model.lm_head.register_forward_pre_hook(fail)
+    with pytest.raises(fxs.CaptureError, match="does not run with a static cache"):
+        fxs.Surgery.for_generation(model, max_length=16)
+
+
 def test_a_past_that_is_not_in_the_cache_is_refused():
     model = small("gpt2", n_layer=1)
     model.transformer.h[0].mlp.register_forward_hook(lambda _, args, result: result.cumsum(1))
