@@ -260,7 +260,8 @@ class Splice:
             return None
 
     def _recomputed(self, node: Node) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), nodes.value_of)
+        given: Any = fx.map_arg((node.args, node.kwargs), nodes.value_of)
+        args, kwargs = given
         with shims.computing_metadata(self._mode):
             value = node.target(*args, **kwargs)  # type: ignore[operator]
             if nodes.op_name(node) in _VIEWS and _would_be_a_copy(args[0], value):
