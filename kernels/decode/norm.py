@@ -1,4 +1,4 @@
-"""A norm inside another kernel, rounded where its reference rounds."""
+"""A norm inside another kernel or just before it, rounded where its reference rounds."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -50,3 +50,22 @@ def normed_terms(x, gain, shift, terms, inside, mean, factor, NORM: tl.constexpr
             normed += tl.load(shift + terms, inside, 0.0).to(tl.float32)
         values = tl.where(inside, normed, 0.0).to(values.dtype)
     return values
+
+
+@triton.jit
+def norm_rows(
+    out, x, gain, shift, eps,
+    DEPTH: tl.constexpr, X_STEP: tl.constexpr, SPAN: tl.constexpr, NORM: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program for each row. The product that follows may start while it runs."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    row = tl.full((1, 1), tl.program_id(0), tl.int64)
+    x += row * X_STEP
+    mean, factor = statistics(x, eps, DEPTH, SPAN, NORM)
+    for start in range(0, DEPTH, SPAN):
+        terms = start + tl.arange(0, SPAN)[None, :]
+        values = normed_terms(x, gain, shift, terms, terms < DEPTH, mean, factor, NORM)
+        tl.store(out + row * DEPTH + terms, values, terms < DEPTH)

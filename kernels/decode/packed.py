@@ -1,7 +1,8 @@
 """Rows times one to three packed weights, with a norm before and a generated epilogue after.
 
 A program reads the codes of COLUMNS channels once. One input row is multiplied element by element,
-and each block's sum is scaled. More rows go through the tensor cores, in tiles of ROWS.
+and each block's sum is scaled. More rows go through the tensor cores: by ``slices.py`` if there
+are SLICES, and otherwise as scaled weights, in tiles of ROWS.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
@@ -14,6 +15,7 @@ from ..gemm.unpacking import load_blocks, terms_of, weights_of
 from .nibbles import block_sums, lifted
 from .norm import normed_terms, statistics
 from .overlap import prefetch
+from .slices import slice_inputs, slice_sums
 
 # fmt: off
 
@@ -26,7 +28,7 @@ def multiply_packed(
     BLOCKS: tl.constexpr, GROUPS: tl.constexpr, HALVES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, COUNT: tl.constexpr, STAGES: tl.constexpr,
     SPAN: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr, AHEAD: tl.constexpr,
-    THREADS: tl.constexpr, BY_WORDS: tl.constexpr,
+    THREADS: tl.constexpr, BY_WORDS: tl.constexpr, SLICES: tl.constexpr,
 ):
     """The product is ``rows`` x WIDTH, over DEPTH terms. AHEAD bytes a channel are prefetched."""
     if OVERLAP:
@@ -54,31 +56,46 @@ def multiply_packed(
         tl.extra.cuda.gdc_wait()
 
     # Rows and channels past the end repeat the last, so that only the terms need a mask.
-    x += tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64)[:, None] * X_STEP
+    x += tl.minimum(row + tl.arange(0, ROWS), rows - 1).to(tl.int64) * X_STEP
     channels = tl.minimum(first + tl.arange(0, COLUMNS), height - 1)
     lower = channels + LOWER
-    mean, factor = statistics(x, eps, DEPTH, SPAN, NORM)
-    total = tl.zeros((COLUMNS, COUNT if ROWS == 1 else ROWS), tl.float32)
-    second = total
-    for start in tl.range(0, BLOCKS, COUNT, num_stages=STAGES):
-        values = ()
-        for half in tl.static_range(HALVES):
-            terms = terms_of(start, half, HALVES, COUNT)
-            inside = (terms < DEPTH) | (DEPTH == BLOCKS * 16 * HALVES and BLOCKS % COUNT == 0)
-            values += (normed_terms(x, gain, shift, terms, inside, mean, factor, NORM),)
-        if BY_WORDS:
-            given = lifted(values)
-            total += block_sums(own_codes, own_scales, first, start, *given,
-                                COLUMNS, COUNT, BLOCKS, GROUPS)
+    WHOLE: tl.constexpr = DEPTH == BLOCKS * 16 * HALVES and BLOCKS % (SLICES * COUNT) == 0
+    if SLICES > 1:
+        total = tl.zeros((SLICES, COLUMNS, ROWS), tl.float32)
+        second = total
+        for start in tl.range(0, BLOCKS, SLICES * COUNT, num_stages=STAGES):
+            starts = start + COUNT * tl.arange(0, SLICES)[:, None, None]
+            given = slice_inputs(x[None, None, :], starts, DEPTH, HALVES, COUNT, WHOLE, BY_WORDS)
+            total += slice_sums(own_codes, own_scales, channels, starts, given,
+                                COUNT, BLOCKS, GROUPS, WHOLE)
             if PARTS == 2:
-                second += block_sums(codes[-1], scales[-1], first + LOWER, start, *given,
-                                     COLUMNS, COUNT, BLOCKS, GROUPS)
-        else:
-            read = load_blocks(own_codes, own_scales, channels, start, COUNT, BLOCKS, GROUPS)
-            total = _added(total, *read, values, PRECISION)
-            if PARTS == 2:
-                read = load_blocks(codes[-1], scales[-1], lower, start, COUNT, BLOCKS, GROUPS)
-                second = _added(second, *read, values, PRECISION)
+                second += slice_sums(codes[-1], scales[-1], lower, starts, given,
+                                     COUNT, BLOCKS, GROUPS, WHOLE)
+        total, second = tl.sum(total, 0), tl.sum(second, 0)
+    else:
+        x = x[:, None]
+        mean, factor = statistics(x, eps, DEPTH, SPAN, NORM)
+        total = tl.zeros((COLUMNS, COUNT if ROWS == 1 else ROWS), tl.float32)
+        second = total
+        for start in tl.range(0, BLOCKS, COUNT, num_stages=STAGES):
+            values = ()
+            for half in tl.static_range(HALVES):
+                terms = terms_of(start, half, HALVES, COUNT)
+                inside = (terms < DEPTH) | WHOLE
+                values += (normed_terms(x, gain, shift, terms, inside, mean, factor, NORM),)
+            if BY_WORDS:
+                given = lifted(values)
+                total += block_sums(own_codes, own_scales, first, start, *given,
+                                    COLUMNS, COUNT, BLOCKS, GROUPS)
+                if PARTS == 2:
+                    second += block_sums(codes[-1], scales[-1], first + LOWER, start, *given,
+                                         COLUMNS, COUNT, BLOCKS, GROUPS)
+            else:
+                read = load_blocks(own_codes, own_scales, channels, start, COUNT, BLOCKS, GROUPS)
+                total = _added(total, *read, values, PRECISION)
+                if PARTS == 2:
+                    read = load_blocks(codes[-1], scales[-1], lower, start, COUNT, BLOCKS, GROUPS)
+                    second = _added(second, *read, values, PRECISION)
 
     operands = (_as_rows(total, ROWS),)
     if PARTS == 2:

@@ -143,7 +143,8 @@ def test_queries_and_keys_turn_16_bytes_at_a_time(interleaved):
 
 @pytest.mark.parametrize(
     ("to", "rows", "capability"),
-    [("int4", 1, 90), ("int8", 1, 90), ("int4", 16, 86), ("fp8", 300, 90)],
+    [("int4", 1, 90), ("int8", 1, 90), ("fp8", 300, 90)]
+    + [("int4", 16, 86), ("int8", 4, 80), ("fp8", 16, 89)],
 )
 def test_codes_are_read_16_bytes_at_a_time_and_not_converted_from_integers(to, rows, capability):
     codes, scales = nearest(torch.ones(64, 4096).bfloat16(), Format(to, 64))
@@ -152,3 +153,11 @@ def test_codes_are_read_16_bytes_at_a_time_and_not_converted_from_integers(to, r
     assert re.search(r"ld\.global\S*\.v4|cp\.async\.cg", ptx) and ("mma" in ptx) == (rows > 1)
     assert not re.search(r"cvt\.rn\.b?f(16|32)\.[su]\d", ptx)
     assert not re.search(r"(fma|mul)\S*\.ftz", ptx)  # Codes are read as subnormal numbers.
+
+
+@pytest.mark.parametrize("height", [2048, 4096, 16384])
+def test_slices_unpack_two_codes_at_a_time_and_fit_a_small_gpu(height):
+    weight = [empty(height, 2048, dtype=torch.uint8)], [empty(height, 64, 2)]
+    args = (empty(16, 4096), *weight, [], "v1; t0 = mul(acc, acc2); return f16 t0")
+    ptx = ptx_of(ops.packed_epilogue, *args, "after_cast", empty(4096), capability=89)
+    assert re.search(r"(sub|fma)\S*\.bf16x2", ptx) and ptx.count(".entry") == 2

@@ -67,6 +67,38 @@ def test_gate_and_up_by_words(heights):
     check_results(ops.packed_epilogue, (normal(1, 333), *weights, []), GATED, *norm)
 
 
+SLICED = [Format("int4", 64), Format("int4", 128), Format("int4"), Format("int8", 32)]
+SLICED += [Format("int8"), Format("fp8")]
+
+
+@pytest.mark.parametrize("format", SLICED, ids=str)
+@pytest.mark.parametrize(("rows", "depth"), [(2, 20), (8, 1024), (11, 1100)])
+def test_slices_with_and_without_a_tail(format, rows, depth):
+    x = normal(rows, depth + 8)[:, :depth]
+    check(ops.packed_linear, x, *nearest(matrices([19], depth)[0], format), None)
+
+
+@pytest.mark.parametrize("format", SLICED, ids=str)
+@pytest.mark.parametrize("dtype", [each for each in DTYPES if each.itemsize == 2], ids=str)
+def test_slices_read_every_code_at_every_place(format, dtype):
+    codes, scales = nearest(normal(256, 128, dtype=dtype), format)
+    every = torch.arange(256, device=codes.device)
+    every = (every[:, None] + every[: codes.shape[1]]).to(torch.uint8)
+    if format.to == "fp8":
+        every[every & 127 == 127] = 0  # NaN
+    codes, places = every.view(codes.dtype), torch.eye(128, dtype=dtype, device=codes.device)
+    weight = ops.dequantize.reference(codes, scales, 128)
+    for first in (0, 16, 112):
+        result = run(ops.packed_linear, places[first:][:16], codes, scales, None)
+        assert_identical(result, weight.t()[first:][:16])
+
+
+@pytest.mark.parametrize("heights", [(42,), (21, 21)] + ([] if INTERPRETED else [(16384,)]))
+def test_gate_and_up_in_slices_after_a_norm_of_its_own(heights):
+    x, norm = normal(5, 8300)[:, 4:-4], ("layer", normal(8292), normal(8292), 1e-6)
+    check_results(ops.packed_epilogue, (x, *packed(heights, 8292, FORMATS[0]), []), GATED, *norm)
+
+
 @pytest.mark.parametrize("rows", [1, 3, 130, 520])
 @pytest.mark.parametrize("heights", [(42,), (21, 21)])
 def test_gate_and_up_in_one_weight_or_two(rows, heights):
