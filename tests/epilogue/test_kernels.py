@@ -14,38 +14,13 @@ from tests.epilogue.support import GELU_RESIDUAL, SWIGLU, operands, random_epilo
 from tests.kernels.support import DEVICE, HALF, INTERPRETED, gpu_only, run, runs_kernels
 
 pytestmark = runs_kernels
-NAME = "f16" if INTERPRETED else "bf16"
+NAME = "bf16"
 BOTH = ["triton", pytest.param("cutedsl", marks=gpu_only)]
-# The interpreter truncates to bfloat16.
-TESTED = [name for name in OPERATIONS if not (INTERPRETED and name == "to_bf16")]
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_mended(monkeypatch):
+def _seeded():
     torch.manual_seed(0)
-    if INTERPRETED:
-        _mend_the_interpreter(monkeypatch)
-
-
-def _mend_the_interpreter(monkeypatch):
-    """It has no CUDA maths library."""
-    import numpy
-    import triton.language as tl
-    from triton.language.extra import libdevice
-    from triton.runtime.interpreter import TensorHandle
-
-    def through(function):
-        def call(*args):
-            tensor = next(arg for arg in args if isinstance(arg, tl.tensor))
-            for arg in args:
-                tensor = tensor + tl.zeros(getattr(arg, "shape", ()), tl.float32)
-            data = function(*(arg.handle.data if hasattr(arg, "handle") else arg for arg in args))
-            return tl.tensor(TensorHandle(data.astype("float32"), tl.float32), tensor.type)
-
-        return call
-
-    monkeypatch.setattr(libdevice, "pow", through(numpy.power))
-    monkeypatch.setattr(libdevice, "tanh", through(numpy.tanh))
 
 
 @pytest.fixture(params=["portable", "tma"])
@@ -80,7 +55,7 @@ def check(x, weight, inputs, text, backend="triton", fast_accum=True):
 @pytest.mark.parametrize("seed", range(24 if INTERPRETED else 6))
 def test_random_expressions_agree_with_the_reference(seed):
     dtypes = (HALF, torch.float32, torch.float32, torch.bool)
-    epilogue = random_epilogue(random.Random(seed), dtypes, seed % 3 == 0, TESTED)
+    epilogue = random_epilogue(random.Random(seed), dtypes, seed % 3 == 0, list(OPERATIONS))
     check(*operands(epilogue, (2, 11), 24, 16, HALF, DEVICE), str(epilogue))
 
 
@@ -100,13 +75,13 @@ def _one_step(name):
     return arguments, "f32" if gives == "n" else "bool"
 
 
-@pytest.mark.parametrize("first", range(0, len(TESTED), 4))
+@pytest.mark.parametrize("first", range(0, len(OPERATIONS), 4))
 def test_every_operation_on_special_values(first):
     special = [0.0, 1.0, -1.0, 3.0, -2.5, 0.01, 1.00390625, -7.0, 40.0, -200.0, math.nan]
     values = torch.tensor([*special, math.inf, -math.inf], device=DEVICE)
     steps = ["v1", "t0 = add(acc, row0)", "t1 = gt(t0, 0.0)", "t2 = lt(t0, column1)"]
     outputs = []
-    for index, name in enumerate(TESTED[first : first + 4], 3):
+    for index, name in enumerate(list(OPERATIONS)[first : first + 4], 3):
         arguments, dtype = _one_step(name)
         steps.append(f"t{index} = {name}({', '.join(arguments)})")
         outputs.append(f"{dtype} t{index}")

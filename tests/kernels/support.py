@@ -8,45 +8,17 @@ from torch.utils import _pytree as pytree
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
-# The interpreter's bfloat16 arithmetic and FP8 rounding are wrong.
-HALF = torch.float16 if INTERPRETED else torch.bfloat16
-DTYPES = [torch.float16, torch.float32] + ([] if INTERPRETED else [torch.bfloat16])
-CODES = "int8" if INTERPRETED else "fp8_e4m3"
+HALF = torch.bfloat16
+DTYPES = [torch.float16, torch.float32, torch.bfloat16]
+CODES = "fp8_e4m3"
 
 runs_kernels = [] if INTERPRETED else [pytest.mark.gpu]
 gpu_only = pytest.mark.gpu
 
-
-def _mend_the_interpreter():
-    import triton.language as tl
-    from triton.language.extra import libdevice
-    from triton.runtime import interpreter
-
-    from fxsurgery.kernels.attention import attention_plan
-    from fxsurgery.kernels.decode import attention_launch, linear_launch, packed_launch
-    from fxsurgery.kernels.gemm import experts, gemm_launch, split_terms
-
-    # It has no CUDA maths library, overlapped launches or split products.
-    libdevice.exp = lambda x: tl.exp(x)
-    libdevice.fast_dividef = lambda x, y: x / y
-    libdevice.tanh = lambda x: (2 * tl.sigmoid(2 * x.to(tl.float64)) - 1).to(tl.float32)
-    tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
-    decoding = attention_launch, linear_launch, packed_launch
-    for launcher in (attention_plan, gemm_launch, split_terms, experts, *decoding):
-        launcher.FLOAT32_PRECISION = "ieee"
-
-    # Triton 3.6 takes int() of a one-element array for a loop bound, which NumPy 2.4 refuses.
-    patch = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch_index_too
-
-
 if INTERPRETED:
-    _mend_the_interpreter()
+    from tests.kernels import interpreter
+
+    interpreter.mend()
 
 
 def normal(*shape, dtype=HALF):

@@ -52,7 +52,7 @@ def test_three_projections_after_a_norm(rows, dtype):
     check_results(ops.packed_epilogue, (x, *weights, inputs), RESIDUAL, *norm, 1e-5)
 
 
-@pytest.mark.parametrize("size", [1e-4, 1.0, 300.0] + ([] if INTERPRETED else [1e-25, 1e30]))
+@pytest.mark.parametrize("size", [1e-25, 1e-4, 1.0, 300.0, 1e30])
 @pytest.mark.parametrize(("depth", "group"), [(150, 32), (4200, 64), (256, None)])
 def test_one_row_of_any_size_takes_int4_by_words(size, depth, group):
     x = normal(1, depth) * size

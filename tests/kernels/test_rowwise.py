@@ -29,15 +29,16 @@ def static_scale(scheme, value=0.03):
 def assert_quantizes(results, x, scale, scheme):
     """The codes and scales are those of eager PyTorch on ``x``: on a GPU, bit for bit."""
     (codes, scales), (true_codes, true_scales) = results, ops.quantize.reference(x, scale, scheme)
+    assert torch.equal(codes.float().isnan(), true_codes.float().isnan())
     if not INTERPRETED:
         assert_identical(scales, true_scales)
-        assert torch.equal(codes.float().isnan(), true_codes.float().isnan())
         differ = codes.view(torch.uint8) != true_codes.view(torch.uint8)
         assert not (differ & ~codes.float().isnan()).any()
         return
     # The CPU divides where CUDA multiplies by a reciprocal, and the interpreter's fma rounds twice.
     torch.testing.assert_close(scales, true_scales, rtol=2**-23, atol=0, equal_nan=True)
-    steps = (codes.float() - true_codes.float()).abs()
+    steps = codes.view(torch.int8).int() - true_codes.view(torch.int8).int()
+    steps = steps[~codes.float().isnan()].abs()
     assert (steps <= 1).all() and steps.sum() <= codes.numel() / 200
 
 
@@ -52,6 +53,8 @@ def assert_quantizes(results, x, scale, scheme):
         f"{CODES},token,amax_floor=0.01,narrow_scale,narrow_quotient",
         f"{CODES},group128,amax_floor=1e-10",
         "int8,tensor,divisor=127.5,scale_floor=0.000244140625,reciprocal",
+        "int8,token",
+        "int8,group128,amax_floor=1e-10",
         "int8_symmetric,static,reciprocal",
         "int8,static,reciprocal,zero_point=-91",
         "int8,static,narrow_quotient,zero_point=1",
@@ -218,7 +221,7 @@ def test_layer_norm_after_a_sum_and_with_modulation(dtype):
     check(ops.modulated_layer_norm, x[:0], scale[:0], shift[:0], 1e-6)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32] if INTERPRETED else DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("shape", "groups", "layout"),
     [
