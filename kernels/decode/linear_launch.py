@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..gemm.generated import constants, load, numbered
+from ..gemm.generated import load_with
 from ..launch import (
     FLOAT32_PRECISION,
     Launch,
@@ -97,8 +96,10 @@ def prepare(
     aligned = term_step == 1 and step % line == 0 and all(map(is_aligned, weights))
     early = rows > 1 or norm == "none" or (gated and depth > 2048)
     longest = max(power_of_2(depth), 16)
+    counts = {"outputs": len(outputs), "weights": len(weights), "inputs": len(kinds)}
+    entry = load_with(source, _ENTRY, _OPTIONS, counts, kinds=kinds, parts=parts, heights=heights)
     return Launch(
-        _entry(source, kinds, len(outputs), len(weights), parts, heights),
+        entry.decode_linear,
         (sum(ceil_div(height, tile.columns) for height in heights),), float(eps),
         rows, width, depth, int(x.stride(0)), step, term_step, norm,
         tile.columns, min(tile.terms, longest), tile.stages,
@@ -107,24 +108,3 @@ def prepare(
         overlap, min(tile.ahead, depth) // line * line if aligned else 0, 32 * tile.warps,
         early, num_warps=tile.warps, launch_pdl=overlap,
     )  # fmt: skip
-
-
-@functools.cache
-def _entry(
-    source: str,
-    kinds: tuple[str, ...],
-    outputs: int,
-    weights: int,
-    parts: int,
-    heights: tuple[int, ...],
-) -> Any:
-    entry = _ENTRY.format(
-        outputs=numbered("output", outputs),
-        weights=numbered("weight", weights),
-        inputs=numbered("input", len(kinds)),
-        kinds=kinds,
-        parts=parts,
-        heights=heights,
-        **constants(_OPTIONS),
-    )
-    return load(source + entry).decode_linear

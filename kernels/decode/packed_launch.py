@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
-from ..gemm.generated import constants, load, numbered
+from ..gemm.generated import load_with
 from ..gemm.unpacking import Layout
 from ..launch import (
     FLOAT32_PRECISION,
@@ -111,8 +110,11 @@ def prepare(
     programs = ceil_div(rows, tile.rows) * sum(ceil_div(each, tile.columns) for each in heights)
     overlap = tile.rows <= 16 and can_overlap(x.device)
     ahead = min(16 * layout.blocks, 2048) if all(map(is_aligned, codes)) else 0
+    counts = {"outputs": len(outputs), "codes": len(codes), "scales": len(codes)}
+    counts["inputs"] = len(kinds)
+    fixed = {"kinds": kinds, "parts": 1 + gated, "heights": heights}
     return Launch(
-        _entry(source, kinds, len(outputs), len(codes), 1 + gated, heights), (programs,),
+        load_with(source, _ENTRY, _OPTIONS, counts, **fixed).packed_product, (programs,),
         rows, float(eps), width, depth, int(x.stride(0)), norm, *layout,
         tile.rows, tile.columns, tile.blocks, tile.stages,
         min(max(power_of_2(depth), 16), 4096 if tile.rows == 1 else 512),
@@ -137,18 +139,3 @@ def _after_a_norm(
         product(*tensors[:place_of_x], normed, *tensors[place_of_x + 1 : -2], None, None)
 
     return launch
-
-
-@functools.cache
-def _entry(
-    source: str,
-    kinds: tuple[str, ...],
-    outputs: int,
-    weights: int,
-    parts: int,
-    heights: tuple[int, ...],
-) -> Any:
-    counts = {"outputs": outputs, "codes": weights, "scales": weights, "inputs": len(kinds)}
-    names = {name: numbered(name, count) for name, count in counts.items()}
-    fixed = {"kinds": kinds, "parts": parts, "heights": heights}
-    return load(source + _ENTRY.format(**names, **fixed, **constants(_OPTIONS))).packed_product

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
 from ..launch import FLOAT32_PRECISION, Launch, Launcher, allocator, ceil_div, is_hopper, power_of_2
-from .generated import constants, load
+from .generated import load_with
 from .matmul import split_columns
 from .unpacking import Layout, load_blocks, terms_of, weights_of
 
@@ -207,5 +207,5 @@ def prepare(source: str, interleaved: bool, out: Tensor, x: Tensor, *others: Any
 @functools.cache
 def _with_activation(source: str) -> tuple[Any, int]:
     """The kernel of the first product, and how many values its activation takes."""
-    module = load(source + _ENTRY.format(operands=_OPERANDS, **constants(_OPTIONS)))
+    module = load_with(source, _ENTRY, _OPTIONS, {}, operands=_OPERANDS)
     return module.grouped_activation, len(module.epilogue.arg_names)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ from ..launch import (
 )
 from . import split_terms
 from .gemm_tiles import hopper_tile, portable_tile
-from .generated import load, numbered
+from .generated import load_with
 
 # Triton takes no descriptor inside a tuple, so each epilogue gets a kernel with a parameter for
 # each tensor.
@@ -41,7 +40,7 @@ def linear_epilogue(x, weight, {outputs}{inputs}{steps}{sizes}, {declared}):
     )
 """
 _SIZES = "rows, columns, terms, x_step, weight_step, weight_term_step"
-_OPTIONS = ("ROWS", "COLUMNS", "TERMS", "PIECES", "PERSISTENT", "PRECISION", "FAST", "TRANSPOSED")
+_OPTIONS = "ROWS COLUMNS TERMS PIECES PERSISTENT PRECISION FAST TRANSPOSED"
 
 
 def prepare(
@@ -91,8 +90,10 @@ def prepare(
 
     width = tile.columns // parts
     programs = ceil_div(rows, tile.rows) * ceil_div(columns, width)
+    counts = {"outputs": len(outputs), "inputs": len(kinds), "steps": len(kinds)}
+    entry = load_with(source, _ENTRY, _OPTIONS, counts, kinds=kinds, parts=parts, sizes=_SIZES)
     launch = Launch(
-        _entry(source, kinds, len(outputs), parts),
+        entry.linear_epilogue,
         (min(programs, multiprocessors(x.device)) if tile.persistent else programs,),
         *(each.stride(0) if each.dim() == 2 else 0 for each in inputs),
         rows, columns, x.shape[1], x.stride(0), *weight.stride(),
@@ -108,21 +109,6 @@ def prepare(
         return given
 
     return Passing(with_descriptors, launch)
-
-
-@functools.cache
-def _entry(source: str, kinds: tuple[str, ...], outputs: int, parts: int) -> Any:
-    entry = _ENTRY.format(
-        outputs=numbered("output", outputs),
-        inputs=numbered("input", len(kinds)),
-        steps=numbered("step", len(kinds)),
-        kinds=kinds,
-        parts=parts,
-        sizes=_SIZES,
-        options=", ".join(_OPTIONS),
-        declared=", ".join(f"{option}: tl.constexpr" for option in _OPTIONS),
-    )
-    return load(source + entry).linear_epilogue
 
 
 def _suits_tma(matrix: Tensor) -> bool:

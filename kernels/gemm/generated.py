@@ -6,6 +6,7 @@ import functools
 import hashlib
 import linecache
 import sys
+from collections.abc import Mapping
 from types import ModuleType
 
 
@@ -21,12 +22,15 @@ def load(source: str) -> ModuleType:
     return module
 
 
-def numbered(prefix: str, count: int) -> str:
-    """Parameter names, each with its comma, so that they also spell a tuple of any length."""
-    return "".join(f"{prefix}{index}, " for index in range(count))
+def load_with(
+    source: str, template: str, options: str, counts: Mapping[str, int], **fixed: object
+) -> ModuleType:
+    """``source``, and a kernel around it whose ``template`` is filled with ``fixed``.
 
-
-def constants(names: str) -> dict[str, str]:
-    """For a template: compile-time parameters as ``declared``, and as passed: ``options``."""
-    declared = (f"{name}: tl.constexpr" for name in names.split())
-    return {"options": ", ".join(names.split()), "declared": ", ".join(declared)}
+    A key of ``counts`` becomes that many parameters, each with its comma, so that they also spell a
+    tuple. The compile-time parameters are ``{declared}``, and passed on as ``{options}``.
+    """
+    lists = {key: "".join(f"{key}{i}, " for i in range(count)) for key, count in counts.items()}
+    lists["options"] = ", ".join(options.split())
+    lists["declared"] = ", ".join(f"{name}: tl.constexpr" for name in options.split())
+    return load(source + template.format(**lists, **fixed))

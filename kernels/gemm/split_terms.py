@@ -6,9 +6,7 @@ and applies the epilogue.
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -16,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launch import FLOAT32_PRECISION, Launch, Launcher, allocator, ceil_div, multiprocessors
-from .generated import load, numbered
+from .generated import load_with
 from .matmul import load_tile, load_weight, read_input, store_output
 
 _ROWS, _COLUMNS, _TERM_BYTES = 64, 64, 128
@@ -107,8 +105,10 @@ def prepare(
         _ROWS, _COLUMNS, depth, FLOAT32_PRECISION if x.dtype == torch.float32 else None, fast,
         num_warps=4, num_stages=5,
     )  # fmt: skip
+    counts = {"outputs": len(outputs), "inputs": len(kinds), "steps": len(kinds)}
+    fixed = {"kinds": kinds, "parts": channels // columns, "tile": f"{_FINISHED_ROWS}, {_COLUMNS}"}
     finishing = Launch(
-        _entry(source, kinds, len(outputs), channels // columns),
+        load_with(source, _ENTRY, "", counts, **fixed).finish_epilogue,
         (ceil_div(columns, _COLUMNS), ceil_div(rows, _FINISHED_ROWS)),
         *(each.stride(0) if each.dim() == 2 else 0 for each in inputs), rows, columns, shares,
         num_warps=2,
@@ -120,16 +120,3 @@ def prepare(
         finishing(sums, *others)
 
     return launch
-
-
-@functools.cache
-def _entry(source: str, kinds: tuple[str, ...], outputs: int, parts: int) -> Any:
-    entry = _ENTRY.format(
-        outputs=numbered("output", outputs),
-        inputs=numbered("input", len(kinds)),
-        steps=numbered("step", len(kinds)),
-        kinds=kinds,
-        parts=parts,
-        tile=f"{_FINISHED_ROWS}, {_COLUMNS}",
-    )
-    return load(source + entry).finish_epilogue

@@ -70,21 +70,6 @@ def test_shares_of_the_terms_are_loaded_ahead(dtype):
     assert "cp.async.cg" in summing and "wgmma" in summing
 
 
-def test_inductor_can_copy_the_kernel_out_whole(monkeypatch):
-    from torch._inductor.codegen import wrapper
-
-    from fxsurgery.kernels.gemm.generated import load
-
-    def copied(*key, entry=gemm_launch._entry):
-        source = wrapper.user_defined_triton_kernel_transitive_closure_source_code(entry(*key))
-        head = "import triton\nimport triton.language as tl\n"
-        head += "from torch._inductor.runtime.triton_helpers import libdevice\n"
-        return load(f"{head}@triton.jit\n{source}").linear_epilogue
-
-    monkeypatch.setattr(gemm_launch, "_entry", copied)
-    assert "mma.sync" in compiled(monkeypatch, GATED, 80, torch.float16).asm["ptx"]
-
-
 def test_a_tracer_sees_one_launch_for_any_number_of_rows():
     def launch(x, weight, inputs):
         with traceable():

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from fxsurgery import ops
+from fxsurgery.kernels.gemm.generated import load
+from fxsurgery.kernels.launch import Launch
 from fxsurgery.passes.weights.grids import Format, nearest
 
 pytest.importorskip("triton")
 
+from tests.epilogue.support import SWIGLU
 from tests.kernels.offline import compiling_for
 from tests.ops.test_definitions import examples
 
@@ -161,3 +164,33 @@ def test_slices_unpack_two_codes_at_a_time_and_fit_a_small_gpu(height):
     args = (empty(16, 4096), *weight, [], "v1; t0 = mul(acc, acc2); return f16 t0")
     ptx = ptx_of(ops.packed_epilogue, *args, "after_cast", empty(4096), capability=89)
     assert re.search(r"(sub|fma)\S*\.bf16x2", ptx) and ptx.count(".entry") == 2
+
+
+def copied_by_inductor(kernel):
+    from torch._inductor.codegen import wrapper
+
+    source = wrapper.user_defined_triton_kernel_transitive_closure_source_code(kernel)
+    head = "import triton\nimport triton.language as tl\n"
+    head += "from torch._inductor.runtime.triton_helpers import libdevice\n"
+    return getattr(load(f"{head}@triton.jit\n{source}"), kernel.__name__)
+
+
+def int4_product(rows):
+    weight = [empty(64, 128, dtype=torch.uint8)], [empty(64, 4, 2)]
+    return empty(rows, 256), *weight, [], SWIGLU.format("bf16"), "after_cast", empty(256)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("linear_epilogue", (empty(200, 64), empty(64, 64), [], SWIGLU.format("bf16"), "triton")),
+        ("packed_epilogue", int4_product(1)),
+        ("packed_epilogue", int4_product(4)),
+    ],
+)
+def test_inductor_can_copy_a_kernel_out_whole(monkeypatch, name, args):
+    def with_a_copy(launch, kernel, *rest, build=Launch.__init__, **options):
+        build(launch, copied_by_inductor(kernel), *rest, **options)
+
+    monkeypatch.setattr(Launch, "__init__", with_a_copy)
+    assert ".entry" in ptx_of(getattr(ops, name), *args, capability=80)
