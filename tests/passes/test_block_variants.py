@@ -28,7 +28,7 @@ def rewritten(model, args, *steps):
         ("gptj", {"rotary_dim": 8}),
         ("gpt_neox", {}),
         ("cohere", {}),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}),
+        ("gpt_oss", {"layer_types": ["full_attention"]}),
     ],
 )
 def test_rope_of_other_families(family, options):
