@@ -12,6 +12,9 @@ import copy
 import json
 import statistics
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +49,31 @@ def measure(family: str) -> dict[str, float]:
     def call(module: Any) -> Any:
         return lambda: module(**given)[0]
 
+    seconds: dict[str, Any] = {}
+
+    @contextmanager
+    def stopwatch(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        seconds[name] = time.perf_counter() - start
+
     calls = {"eager": call(model), "torch.compile": call(torch.compile(model, dynamic=False))}
+    with stopwatch("torch.compile"):
+        calls["torch.compile"]()
+    with stopwatch("capture"):
+        s = fxs.Surgery(model, (), given)
     # Hugging Face's eager code may read a mask on the host, which a graph cannot record.
-    s = fxs.Surgery(model, (), given)
     calls["captured, as a graph"] = call(s.module(cuda_graph=True))
     calls["torch.compile, as a graph"] = replayed(calls["torch.compile"])
-    for form in FORMS:
-        result = fxs.Surgery(s.original).optimize(**dict.fromkeys(form.split(", "), True))
+    for form in reversed(FORMS):  # The one that has a limit finds no kernel compiled yet.
+        with stopwatch(form):
+            result = fxs.Surgery(s.original).optimize(**dict.fromkeys(form.split(", "), True))
+            calls[form] = call(result.module())
+            calls[form]()
         print(f"\n{family}: {result}", flush=True)
-        calls[form] = call(result.module())
+    ready = seconds["capture"] + seconds["compile, cuda_graph"]
+    seconds["against its limit"] = ratio(ready, max(3 * seconds["torch.compile"], 120), 1.0)
+    print_table(f"{family}: seconds until ready, longer beside other families", [seconds])
     errors = {name: float((each() - truth).norm() / truth.norm()) for name, each in calls.items()}
     if not all(errors[form] <= 2 * errors["eager"] for form in FORMS):
         raise SystemExit(f"{family} is wrong, with errors of {errors}")
