@@ -66,6 +66,22 @@ def test_caps_and_sinks(family, options):
     assert_same(s.module()(ids).logits, model(ids).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_a_cap_and_sinks_for_every_length(has_sinks):
+    def attend(x, sinks):
+        scores = (x @ x.mT).tanh() * 3
+        if not has_sinks:
+            return scores.softmax(-1) @ x
+        scores = torch.cat([scores, sinks.reshape(1, 2, 1, 1).expand(1, 2, x.shape[2], 1)], -1)
+        return scores.softmax(-1)[..., :-1] @ x
+
+    x, sinks = torch.randn(1, 2, 19, 8), torch.randn(2)
+    s = fxs.Surgery(attend, (x[:, :, :5], sinks), dynamic_shapes=({2: Dim.DYNAMIC}, None))
+    s.apply(passes.fuse_sdpa)
+    assert [each["sinks"] is not None for each in calls(s)] == [has_sinks]
+    assert_same(s.module()(x, sinks), attend(x, sinks), rtol=1e-4, atol=1e-5)
+
+
 def test_a_cap_with_a_mask_that_may_hide_all_is_refused():
     def attend(x, hidden):
         return ((x @ x.mT).tanh() * 3).masked_fill(hidden, -torch.inf).softmax(-1) @ x

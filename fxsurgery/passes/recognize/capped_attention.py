@@ -97,7 +97,7 @@ def _scores(at: Cursor, node: Node) -> tuple[Node, float, float | None, Mask | N
 
 
 def _second_matmul(at: Cursor, has_sinks: bool) -> Node:
-    node, keys = at.node, at.value(at.node).shape[-1] - has_sinks
+    node, keys = at.node, at.value(at.node).shape[-1] - int(has_sinks)
     while len(users := at.graph.users(node)) == 1:
         call, width = at.graph.call(users[0]), at.value(node).shape[-1]
         if call.name == "matmul" and at.graph.source(call.args["self"]) is node:
