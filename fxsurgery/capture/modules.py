@@ -270,7 +270,8 @@ def _export(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> P
             SurgeryWarning,
             stacklevel=6,
         )
-    return dataclasses.replace(program, calling=calling)
+    assumed = guards.without_gaps(program.guards, exported)
+    return dataclasses.replace(program, calling=calling, guards=assumed)
 
 
 def _traced(model: Any, module: nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:

@@ -56,6 +56,23 @@ def of_traced(inputs: Sequence[Node]) -> tuple[str, ...]:
     return shims.recorded_guards(_sizes(inputs))
 
 
+def without_gaps(guards: tuple[str, ...], traced: ExportedProgram) -> tuple[str, ...]:
+    """Drop those that ask for the gaps of a sliced example. ``traced`` still has its writes.
+
+    That path copies where another takes a view, which only a write could tell apart.
+    """
+    given = traced.graph_signature.user_inputs
+    inputs = [node for node in traced.graph.find_nodes(op="placeholder") if node.name in given]
+    readers = (user for node in inputs for view in nodes.views_of(node) for user in view.users)
+    if any(nodes.writes(user) or any(nodes.nested_nodes(user)) for user in readers):
+        return guards
+    return tuple(
+        guard
+        for guard in guards
+        if ".stride()" not in guard or re.findall(r"[=!<>]=|[<>]|\bnot\b", guard) != ["!="]
+    )
+
+
 def of_declared(inputs: Sequence[Node], ranges: Mapping[Any, Any]) -> list[str]:
     """As guards, what the dynamic sizes were declared to be: in range, and tied to each other."""
     sizes = {name: shims.expression(size) for name, size in _sizes(inputs).items()}

@@ -183,6 +183,34 @@ def test_inputs_that_do_not_fit_are_refused():
             module(*args)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x @ x.mT, lambda x: x.reshape(-1, 8) * 2, lambda x: x.contiguous().view(-1).exp()],
+)
+def test_a_sliced_example_of_dynamic_size_stands_for_whole_tensors_too(function, tmp_path):
+    x = torch.randn(3, 19, 8)
+    s = fxs.Surgery(function, x[:, :5], dynamic_shapes=({1: Dim.DYNAMIC},))
+    for module in (s.module(), fxs.Surgery(s.save(tmp_path / "model.pt2")).module()):
+        for given in (x, x[:, :7]):
+            assert torch.equal(module(given), function(given))
+
+
+@pytest.mark.parametrize("written", [0, 1])
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_gap_is_still_needed_where_a_write_would_show_through_a_view(written, grad, tmp_path):
+    def function(x):
+        both = x, x.reshape(-1, 8)
+        with torch.set_grad_enabled(grad):
+            both[written].add_(1)
+        return both[1 - written] * 2
+
+    x = torch.randn(3, 19, 8)
+    s = fxs.Surgery(function, x[:, :5], dynamic_shapes=({1: Dim.DYNAMIC},))
+    for module in (s.module(), fxs.Surgery(s.save(tmp_path / "model.pt2")).module()):
+        with pytest.raises(fxs.SurgeryError, match="stride"):
+            module(x)
+
+
 def test_a_strided_example_is_traced_as_it_is():
     strided = torch.randn(3, 8)[:, :4]
     s = fxs.Surgery(lambda x: x.contiguous().view(-1).sin(), (strided,))
