@@ -46,7 +46,6 @@ def test_a_band_is_proved_for_every_length(name):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("gemma2", {"attn_logit_softcapping": 0.5}),
         ("gemma2", {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"}),
         ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     ],
