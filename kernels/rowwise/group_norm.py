@@ -58,7 +58,12 @@ def group_norm_kernel(
     moments += (sample * groups + group) * splits * 3
     start = split * stretch
     end = tl.minimum(start + stretch, positions)
-    count, mean, squares = 0.0, 0.0, 0.0
+    count, mean, squares, pivot = 0.0, 0.0, 0.0, 0.0
+    if x.dtype.element_ty == tl.float32:  # Around a rough mean, a large one's rounding is not felt.
+        some = tl.arange(0, 32).to(tl.int64) % positions * x_step
+        pivot = tl.sum(
+            tl.load(x + sample * x_batch_step + group * width * x_channel_step + some) / 32
+        )
     if not GATHERS:
         mean, variance = _merged(moments, splits, SPLITS)
         scale = tl.rsqrt(variance + tl.cast(eps, tl.float32))
@@ -69,7 +74,7 @@ def group_norm_kernel(
             at = first + tl.arange(0, POSITIONS)[None, :].to(tl.int64)
             inside = (own < width) & (at < end)
             source = x + sample * x_batch_step + channels * x_channel_step + at * x_step
-            values = tl.load(source, inside, 0.0).to(tl.float32)
+            values = tl.load(source, inside, pivot).to(tl.float32) - pivot
             if GATHERS:
                 # Chan's update: a sum of squares would cancel where the mean is large.
                 size = tl.minimum(width - first_channel, CHANNELS) * tl.minimum(
