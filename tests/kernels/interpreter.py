@@ -38,7 +38,13 @@ def mend():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_index_too
+    InterpreterBuilder.create_fma = _rounding_once
     _add_narrow_floats(InterpreterBuilder)
+
+
+def _rounding_once(_, x, y, z):
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
 def _through(function):

@@ -1,5 +1,8 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxsurgery import ops
 from tests.kernels.support import (
@@ -26,20 +29,24 @@ def static_scale(scheme, value=0.03):
     return torch.tensor(value, device=DEVICE) if ",static" in scheme else None
 
 
+class DividingAsCuda(TorchDispatchMode):
+    """By a Python number, CUDA multiplies by the reciprocal where the CPU divides."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.div.Tensor and not torch.is_tensor(args[1]):
+            return (args[0].float() * torch.tensor(float(args[1])).reciprocal()).to(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
 def assert_quantizes(results, x, scale, scheme):
-    """The codes and scales are those of eager PyTorch on ``x``: on a GPU, bit for bit."""
-    (codes, scales), (true_codes, true_scales) = results, ops.quantize.reference(x, scale, scheme)
+    """The codes and scales are those of eager CUDA on ``x``, bit for bit."""
+    with DividingAsCuda() if INTERPRETED else nullcontext():
+        true_codes, true_scales = ops.quantize.reference(x, scale, scheme)
+    codes, scales = results
+    assert_identical(scales, true_scales)
     assert torch.equal(codes.float().isnan(), true_codes.float().isnan())
-    if not INTERPRETED:
-        assert_identical(scales, true_scales)
-        differ = codes.view(torch.uint8) != true_codes.view(torch.uint8)
-        assert not (differ & ~codes.float().isnan()).any()
-        return
-    # The CPU divides where CUDA multiplies by a reciprocal, and the interpreter's fma rounds twice.
-    torch.testing.assert_close(scales, true_scales, rtol=2**-23, atol=0, equal_nan=True)
-    steps = codes.view(torch.int8).int() - true_codes.view(torch.int8).int()
-    steps = steps[~codes.float().isnan()].abs()
-    assert (steps <= 1).all() and steps.sum() <= codes.numel() / 200
+    differ = codes.view(torch.uint8) != true_codes.view(torch.uint8)
+    assert not (differ & ~codes.float().isnan()).any()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
