@@ -60,10 +60,8 @@ def group_norm_kernel(
     end = tl.minimum(start + stretch, positions)
     count, mean, squares, pivot = 0.0, 0.0, 0.0, 0.0
     if x.dtype.element_ty == tl.float32:  # Around a rough mean, a large one's rounding is not felt.
-        some = tl.arange(0, 32).to(tl.int64) % positions * x_step
-        pivot = tl.sum(
-            tl.load(x + sample * x_batch_step + group * width * x_channel_step + some) / 32
-        )
+        some = group * width * x_channel_step + tl.arange(0, 32).to(tl.int64) % positions * x_step
+        pivot = tl.sum(tl.load(x + sample * x_batch_step + some) / 32)
     if not GATHERS:
         mean, variance = _merged(moments, splits, SPLITS)
         scale = tl.rsqrt(variance + tl.cast(eps, tl.float32))
