@@ -91,6 +91,10 @@ def record_implementations() -> Iterator[Ran]:
         _RAN.reset(token)
 
 
+def is_recording() -> bool:
+    return _RAN.get() is not None
+
+
 def _note(name: str, implementation: Implementation) -> None:
     ran = _RAN.get()
     if ran is not None:

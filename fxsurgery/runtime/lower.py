@@ -14,6 +14,7 @@ from fxsurgery.ir import shims
 from fxsurgery.ir.interpreter import runnable
 from fxsurgery.ir.program import Program
 from fxsurgery.kernels.launch import is_profiled
+from fxsurgery.ops.registration import is_recording
 from fxsurgery.runtime import launches, ranks, writes
 from fxsurgery.runtime.compiler import Compiled
 
@@ -46,7 +47,7 @@ class Lowered:
         self._device, self._outputs = device, writes.Outputs.of(program)
         self._functional = runnable(program.graph_module, device, unless_on=program.device)
         if group is not None:
-            ranks.bind(self._functional, group)
+            ranks.bind(self._functional, group, device)
         self.traceable: Run = writes.copying_back(self._functional, self._outputs).forward
         self._compiled = Compiled(self.traceable, program) if compile else None
 
@@ -67,7 +68,8 @@ class Lowered:
             return self.traceable(*values)
         if self._compiled is not None:
             return self._compiled(*values)
-        if (torch.is_grad_enabled() and shims.any_requires_grad(*values)) or is_profiled():
+        is_watched = is_profiled() or is_recording()
+        if is_watched or (torch.is_grad_enabled() and shims.any_requires_grad(*values)):
             return self.traceable(*values)
         if self._device.type == "cuda" and self._device.index != shims.current_gpu():
             with torch.cuda.device(self._device):

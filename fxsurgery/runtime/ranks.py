@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.fx import GraphModule
 
 from fxsurgery.errors import SurgeryError
@@ -25,7 +26,7 @@ def group_for(bundle: Bundle, cuda_graph: bool) -> str | None:
     if bundle.share is None:
         return None
     group = job.join(bundle, bundle.share, "module()")
-    if cuda_graph and "nccl" not in str(dist.get_backend_config(group)):
+    if cuda_graph and not _has_nccl(group):
         raise SurgeryError(
             f"A CUDA graph cannot record the collectives of {dist.get_backend(group)}, which go "
             "through the host. Start the process group with NCCL, or leave cuda_graph off."
@@ -33,8 +34,9 @@ def group_for(bundle: Bundle, cuda_graph: bool) -> str | None:
     return str(group.group_name)
 
 
-def bind(graph_module: GraphModule, group: str) -> None:
+def bind(graph_module: GraphModule, group: str, device: torch.device) -> None:
     """Have a graph's collectives run over that group."""
+    by_host = group != ALONE and device.type == "cuda" and not _has_nccl(group)
     for _, nested in graphs.nested_graphs(graph_module):
         # Backwards, since a wait goes by what it waits for.
         for node in filter(collectives.kind_of, reversed(nested.graph.nodes)):
@@ -43,7 +45,19 @@ def bind(graph_module: GraphModule, group: str) -> None:
             elif collectives.share_of(node):
                 named = {**nodes.arguments(node), "group_name": group}
                 node.args, node.kwargs = nodes.as_call(nodes.operator_of(node), named)
+                if by_host and collectives.kind_of(node) == "all_gather_into_tensor":
+                    node.target = _gathered_on_the_host
         nested.recompile()
+
+
+def _has_nccl(group: Any) -> bool:
+    return "nccl" in str(dist.get_backend_config(collectives.group_named(group)))
+
+
+def _gathered_on_the_host(part: Tensor, ranks: int, group: str) -> Any:
+    """Gloo's functional all-gather reads GPU memory as the host's, which ends the process."""
+    sent = collectives.operator("all_gather_into_tensor")(part.cpu(), ranks, group)
+    return collectives.operator("wait_tensor")(sent).to(part.device)
 
 
 def require_same_inputs(topic: str, given: Sequence[Any]) -> None:

@@ -4,6 +4,7 @@ python -m tests.parallel.two_ranks FOLDER [cuda]
 """
 
 import datetime
+import faulthandler
 import functools
 import json
 import multiprocessing
@@ -202,6 +203,7 @@ CASES = {
 
 
 def run(rank, folder, device):
+    faulthandler.enable()
     torch.set_num_threads(1)
     store, timeout = f"file://{folder}/store", datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)

@@ -295,7 +295,7 @@ def test_the_kernels_pass_verification(family):
 DECISIONS = {
     "equal": lambda y: y == 1.0,
     "a constant that is rounded": lambda y: y == 0.3,
-    "a float32 scalar tensor": lambda y: y <= torch.full((1,), 0.3).sum(),
+    "a float32 scalar tensor": lambda y: y <= torch.full((1,), 0.3, device=y.device).sum(),
     "widened": lambda y: y.float() == 1.0,
     "after arithmetic": lambda y: y * 3 + 1 >= 2.0,
     "a branch": lambda y: torch.where(y > 1.0, 100.0, y.float()),
