@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from fxsurgery.timing import stopwatch
+from fxsurgery.timing import node_times, stopwatch
 
 _ROSTER = "FXSURGERY_BENCHMARK_ROSTER"  # A file with the process groups, which is also the lock.
 _SECONDS_TO_DRAIN = 0.1  # What a paused process has queued on the GPU still runs.
@@ -71,10 +71,12 @@ def alone() -> Iterator[None]:
 
 def let_optimize_time_alone() -> None:
     time_calls = stopwatch.time_calls
+    node_times.milliseconds = alone()(node_times.milliseconds)
 
     def timed_alone(groups: Any, device: torch.device) -> Any:
         for group in groups:  # Compile first: a paused process may hold the lock of a cache.
             stopwatch.warmed_up(group, device)
+        torch.cuda.empty_cache()
         with alone():
             return time_calls(groups, device)
 

@@ -25,7 +25,7 @@ import fxsurgery as fxs
 from benchmarks import side_by_side
 from benchmarks.families import FAMILIES, HELD_OUT
 from benchmarks.models import DEVICE, replayed
-from benchmarks.timing import print_table, ratio, time_in_turn
+from benchmarks.timing import kernel_times, print_table, ratio, time_in_turn
 
 # Each form of optimize, with the geometric mean that it should reach.
 FORMS = {"cuda_graph": 1.0, "compile, cuda_graph": 1.25}
@@ -35,7 +35,7 @@ def cast(given: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: x.to(dtype) if x.is_floating_point() else x for name, x in given.items()}
 
 
-def measure(family: str) -> dict[str, float]:
+def measure(family: str, with_kernels: bool) -> dict[str, float]:
     """Microseconds for each variant. A result may be twice as far from float32's as eager's."""
     torch.manual_seed(0)
     with DEVICE:
@@ -45,6 +45,7 @@ def measure(family: str) -> dict[str, float]:
         cast(given, torch.bfloat16),
     )
     truth = copy.deepcopy(model).float()(**cast(given, torch.float32))[0]
+    torch.cuda.empty_cache()  # The families share the GPU.
 
     def call(module: Any) -> Any:
         return lambda: module(**given)[0]
@@ -65,20 +66,26 @@ def measure(family: str) -> dict[str, float]:
     # Hugging Face's eager code may read a mask on the host, which a graph cannot record.
     calls["captured, as a graph"] = call(s.module(cuda_graph=True))
     calls["torch.compile, as a graph"] = replayed(calls["torch.compile"])
-    for form in reversed(FORMS):  # The one that has a limit finds no kernel compiled yet.
-        with stopwatch(form):
-            result = fxs.Surgery(s.original).optimize(**dict.fromkeys(form.split(", "), True))
-            calls[form] = call(result.module())
-            calls[form]()
-        print(f"\n{family}: {result}", flush=True)
-    ready = seconds["capture"] + seconds["compile, cuda_graph"]
+    with stopwatch("optimize"):
+        result = s.optimize(compile=True, cuda_graph=True)
+        calls["compile, cuda_graph"] = call(result.module())
+        calls["compile, cuda_graph"]()
+    print(f"\n{family}: {result}", flush=True)
+    # Steps are judged uncompiled, so optimize(cuda_graph=True) would choose the same.
+    calls["cuda_graph"] = call(s.module(cuda_graph=True))
+    ready = seconds["capture"] + seconds["optimize"]
     seconds["against its limit"] = ratio(ready, max(3 * seconds["torch.compile"], 120), 1.0)
     print_table(f"{family}: seconds until ready, longer beside other families", [seconds])
     errors = {name: float((each() - truth).norm() / truth.norm()) for name, each in calls.items()}
-    if not all(errors[form] <= 2 * errors["eager"] for form in FORMS):
-        raise SystemExit(f"{family} is wrong, with errors of {errors}")
     with side_by_side.alone():
-        return time_in_turn(calls, rounds=10, with_host=True)
+        for name in (*FORMS, "torch.compile") if with_kernels else ():
+            kernel_times(f"{family}: {name}", calls[name])
+        times = time_in_turn(calls, rounds=10, with_host=True)
+    rows = [{"variant": name, "us": times[name], "error": f"{errors[name]:.4f}"} for name in calls]
+    print_table(family, rows)
+    if not all(errors[form] <= 2 * errors["eager"] for form in FORMS):
+        raise SystemExit(f"{family} is wrong")
+    return times
 
 
 def report(times: dict[str, dict[str, float]]) -> None:
@@ -107,16 +114,19 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=list(FAMILIES), help=names)
     parser.add_argument("--timeout", type=float, default=1200, help="in seconds, for all")
     parser.add_argument("--into", type=Path, help="run one family here, and write its times there")
+    parser.add_argument("--kernels", action="store_true", help="say where the time goes")
     arguments = parser.parse_args()
     if arguments.into:
         side_by_side.let_optimize_time_alone()
         with torch.no_grad():
-            arguments.into.write_text(json.dumps(measure(*arguments.families)), encoding="utf-8")
+            times = measure(arguments.families[0], arguments.kernels)
+        arguments.into.write_text(json.dumps(times), encoding="utf-8")
         return
     with tempfile.TemporaryDirectory() as folder:
         files = {family: Path(folder, family) for family in arguments.families}
         try:
-            jobs = [(family, "--into", str(file)) for family, file in files.items()]
+            more = ["--kernels"] * arguments.kernels
+            jobs = [(family, "--into", str(file), *more) for family, file in files.items()]
             side_by_side.run("benchmarks.zoo", jobs, arguments.timeout)
         finally:
             if done := {n: json.loads(f.read_bytes()) for n, f in files.items() if f.exists()}:
