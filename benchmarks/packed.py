@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 import fxsurgery as fxs
-from benchmarks import generation
-from benchmarks.timing import print_table, ratio, time_in_turn
+from benchmarks import generation, side_by_side
+from benchmarks.timing import kernel_times, print_table, ratio, time_in_turn
 from fxsurgery import ops, passes
 from fxsurgery.passes.weights.grids import Format, nearest
 
@@ -58,13 +58,18 @@ def tokens() -> None:
     for name in FORMATS:
         s.apply(passes.quantize_weights(to=name))
         loops[name] = s.module(cuda_graph=True).generate
+        torch.cuda.empty_cache()
         s.undo()
     short, long = (generation.prompt_for(case._replace(prompt=length)) for length in (128, 2048))
     runs = ((short, generation.NEW_TOKENS + 1), (short, 1), (long, 1))
-    rounds = [
-        {name: [generation.seconds(loop, *run) for run in runs] for name, loop in loops.items()}
-        for _ in range(1 + generation.ROUNDS)
-    ][1:]
+
+    def one_round() -> dict[str, list[float]]:
+        return {name: [generation.seconds(f, *run) for run in runs] for name, f in loops.items()}
+
+    one_round()
+    with side_by_side.alone():
+        rounds = [one_round() for _ in range(generation.ROUNDS)]
+        kernel_times("int4, 9 tokens", partial(loops["int4"], short, max_new_tokens=9))
     times = {
         name: list(map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
         for name in loops

@@ -12,7 +12,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -27,6 +27,7 @@ Sizes = Sequence[Any]  # of int, or of SymInt while tracing
 # Six bfloat16 products stand for one of float32: as accurate, and on the tensor cores.
 FLOAT32_PRECISION = "bf16x6"
 
+_LAST_RELEASE_FOR_GLUON = (3, 9)
 _THREAD = threading.local()
 _TRACING: ContextVar[bool] = ContextVar("tracing_kernels", default=False)
 
@@ -186,21 +187,44 @@ def through_dense(prepare: Callable[..., Launcher], out: Tensor, *operands: Any)
     return launch
 
 
-def descriptor_factory(example: Tensor, block: Sequence[int]) -> Callable[[Tensor], Any]:
+def _descriptor_factory(
+    example: Tensor, block: Sequence[int], for_gluon: bool
+) -> Callable[[Tensor], Any]:
     """Makes TMA descriptors that read a tensor's memory as ``example`` reads its own."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
+    if for_gluon:
+        from .gluon import descriptor_of
 
-    fields = {**vars(TensorDescriptor.from_tensor(example, list(block))), "base": None}
+        first = descriptor_of(example, list(block))
+    else:
+        from triton.tools.tensor_descriptor import TensorDescriptor
+
+        first = TensorDescriptor.from_tensor(example, list(block))
+    kind, fields = type(first), {**vars(first), "base": None}
 
     def describe(tensor: Tensor) -> Any:
         if tensor.is_cuda and not hasattr(_THREAD, "has_context"):
             # Encoding a descriptor needs a context, which only a runtime call gives a new thread.
             _THREAD.has_context = torch.cuda.mem_get_info(tensor.device)
-        descriptor = object.__new__(TensorDescriptor)  # Its checks have passed on the example.
+        descriptor = object.__new__(kind)  # Its checks have passed on the example.
         vars(descriptor).update(fields, base=tensor)
         return descriptor
 
     return describe
+
+
+def describing(
+    examples: Sequence[Tensor], blocks: Mapping[int, Sequence[int]], for_gluon: bool = False
+) -> Callable[..., list[Any]]:
+    """Puts a TMA descriptor in place of each tensor that has a block."""
+    makers = {at: _descriptor_factory(examples[at], each, for_gluon) for at, each in blocks.items()}
+
+    def described(*tensors: Any) -> list[Any]:
+        given = list(tensors)
+        for at, make in makers.items():
+            given[at] = make(given[at])
+        return given
+
+    return described
 
 
 def broadcast_steps(shape: Sizes, strides: Sizes, rank: int) -> tuple[Any, ...]:
@@ -212,6 +236,14 @@ def broadcast_steps(shape: Sizes, strides: Sizes, rank: int) -> tuple[Any, ...]:
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def can_use_gluon(device: torch.device) -> bool:
+    """Gluon still changes, so later releases of Triton than we test get the plain kernels."""
+    import triton
+
+    release = tuple(map(int, triton.__version__.split(".")[:2]))
+    return is_hopper(device) and not is_tracing() and release <= _LAST_RELEASE_FOR_GLUON
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import re
 
@@ -58,8 +59,8 @@ def _spelled(operand: Operand) -> str:
         return operand
     if not math.isfinite(operand):
         return f'float("{operand}")'
-    if str(operand) == "-0.0":  # Triton makes every zero constant positive.
-        return "tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True)"
-    if operand and not _LEAST_NORMAL <= abs(operand) <= _GREATEST:  # It would be a float64.
-        return f"tl.full((), {operand}, tl.float32)"
+    # Triton makes every zero constant positive, and one outside float32's range a float64.
+    if str(operand) == "-0.0" or (operand and not _LEAST_NORMAL <= abs(operand) <= _GREATEST):
+        bits = ctypes.c_int32.from_buffer(ctypes.c_float(operand)).value
+        return f"tl.cast({bits}, tl.int32).to(tl.float32, bitcast=True)"
     return str(operand)

@@ -28,7 +28,7 @@ from fxsurgery.ops.packing import check_packed, prepare_dequantize, unpacked
 from fxsurgery.ops.preconditions import check_device, check_rows, known, same_shape
 
 # Each tile of rows unpacks the weight anew. Past this, unpacking it once into memory is less work.
-_MOST_ROWS_ON_CODES = 512
+_MOST_ROWS_ON_CODES, _MOST_ROWS_ON_CODES_ON_HOPPER = 128, 4096
 
 
 def _epilogue_reference(
@@ -77,7 +77,11 @@ def _check_epilogue(
 
 
 def _reads_codes(x: Tensor) -> bool:
-    return bool(known(math.prod(x.shape[:-1]) <= _MOST_ROWS_ON_CODES))
+    from fxsurgery.kernels.gemm import mixed_launch
+
+    is_mixed = mixed_launch.suits(x) and x.shape[-1] % 8 == 0
+    most = _MOST_ROWS_ON_CODES_ON_HOPPER if is_mixed else _MOST_ROWS_ON_CODES
+    return bool(known(math.prod(x.shape[:-1]) <= most))
 
 
 def _prepare_epilogue(

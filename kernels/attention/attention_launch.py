@@ -14,7 +14,8 @@ from ..launch import (
     Passing,
     allocator,
     broadcast_steps,
-    descriptor_factory,
+    can_use_gluon,
+    describing,
     do_nothing,
     is_aligned,
     is_hopper,
@@ -67,17 +68,12 @@ def _prepare_rank_4(
             query.shape, value.shape, out.stride(), query.stride(), key.stride(), value.stride(),
             None if mask is None else MaskLayout(mask.shape, mask.stride(), mask.dtype),
             scoring, sink_step, query.dtype, is_hopper(device), multiprocessors(device),
-            is_aligned(key) and is_aligned(value),
+            is_aligned(key) and is_aligned(value), can_use_gluon(device) and is_aligned(query),
         )
     )  # fmt: skip
-    if plan.tma_blocks:
-        describe_key, describe_value = map(descriptor_factory, (key, value), plan.tma_blocks)
-
-    def described(out: Tensor, query: Tensor, key: Any, value: Any, *rest: Any) -> tuple[Any, ...]:
-        if plan.tma_blocks:
-            key, value = describe_key(key), describe_value(value)
-        return out, query, key, value, *rest
-
+    described = describing((out, query, key, value), plan.tma_blocks, plan.is_specialized)
+    if plan.is_specialized:
+        return Passing(lambda *tensors: described(*tensors[:4], tensors[5]), plan.main)
     if plan.survey is None and plan.combine is None:
         return Passing(lambda *tensors: described(*tensors, None, None), plan.main)
     if plan.combine is not None:

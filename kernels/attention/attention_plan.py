@@ -23,6 +23,7 @@ MOST_DECODE_QUERIES = 16
 MOST_SPLITS = 32
 LEAST_KEYS_IN_SPLIT = 256
 LEAST_KEYS_TO_SURVEY = 512
+LEAST_KEYS_TO_SPECIALIZE = 768
 PROGRAMS_PER_MULTIPROCESSOR = 2
 L2_BYTES_FOR_KEYS = 16 << 20
 
@@ -56,15 +57,17 @@ class Problem(NamedTuple):
     hopper: bool
     multiprocessors: int
     aligned: bool  # key and value start on 16-byte boundaries
+    gluon: bool  # it can run, and the query starts on such a boundary too
 
 
 class Plan(NamedTuple):
     main: Launch
-    tma_blocks: list[list[int]]
-    survey: Launch | None
-    survey_size: int
-    combine: Launch | None
-    partial_shape: Sizes
+    tma_blocks: dict[int, list[int]]  # by the place of out, query, key and value
+    survey: Launch | None = None
+    survey_size: int = 0
+    combine: Launch | None = None
+    partial_shape: Sizes = ()
+    is_specialized: bool = False
 
 
 def plan_attention(problem: Problem) -> Plan:
@@ -106,10 +109,22 @@ def plan_attention(problem: Problem) -> Plan:
     band = 1
     if isinstance(keys, int) and work != "decode":
         band = min(L2_BYTES_FOR_KEYS // (keys * (size + value_size) * itemsize) * group, 64) or 1
-    tma = work != "decode" and _suits_tma(problem)
+    tma = work != "decode" and _suits_tma(problem, problem.key_steps, problem.value_steps)
+    factor = scale if natural else scale * math.log2(math.e)
+    if tma and not natural and padded == value_padded >= 128 and _suits_specialized(problem):
+        from .specialized import specialized_attention
+
+        main = Launch(
+            specialized_attention, (batch * heads * ceil_div(queries, 128),),
+            queries, keys, heads, band, factor, before_cap, problem.sink_step,
+            group, behind, ahead, cap is not None, num_warps=4, maxnreg=168,
+        )  # fmt: skip
+        heights = (64, 64, 16384 // padded, 16384 // padded)
+        blocks = {place: [1, 1, height, padded] for place, height in enumerate(heights)}
+        return Plan(main, blocks, is_specialized=True)
     main = Launch(
         attention_kernel, (programs, splits), queries, keys, heads // pack, band, split_tiles,
-        scale if natural else scale * math.log2(math.e), before_cap, problem.sink_step,
+        factor, before_cap, problem.sink_step,
         *out_steps, *problem.query_steps, *problem.key_steps, *problem.value_steps,
         *mask_steps, 0 if mask is None else keys, *survey_steps,
         size, padded, value_size, value_padded, group, pack, tiles.rows, tiles.keys,
@@ -117,7 +132,7 @@ def plan_attention(problem: Problem) -> Plan:
         tma, FLOAT32_PRECISION if itemsize == 4 else None, tiles.masked_stages, overlap,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    blocks = [[1, 1, tiles.keys, width] for width in (padded, value_padded) if tma]
+    blocks = {2: [1, 1, tiles.keys, padded], 3: [1, 1, tiles.keys, value_padded]} if tma else {}
     return Plan(main, blocks, survey, survey_size, combine, partial_shape)
 
 
@@ -161,10 +176,19 @@ def _splits(
     return ceil_div(key_tiles, each), each
 
 
-def _suits_tma(problem: Problem) -> bool:
+def _suits_tma(problem: Problem, *strides: Sizes) -> bool:
     if is_tracing() or not (problem.hopper and problem.aligned and problem.dtype.itemsize == 2):
         return False
-    return all(
-        steps[3] == 1 and all(step and step % 8 == 0 for step in steps[:3])
-        for steps in (problem.key_steps, problem.value_steps)
+    return all(steps[3] == 1 and all(s and s % 8 == 0 for s in steps[:3]) for steps in strides)
+
+
+def _suits_specialized(problem: Problem) -> bool:
+    """Its tiles are large and one runs at a time, so a query must see many keys."""
+    (behind, ahead, *_), seen = problem.scoring, problem.value_shape[2]
+    if behind is not None and ahead is not None:
+        seen = min(seen, behind + ahead + 1)
+    return (
+        (problem.gluon and problem.mask is None)
+        and (problem.query_shape[2] >= 128 and seen >= LEAST_KEYS_TO_SPECIALIZE)
+        and _suits_tma(problem, problem.query_steps, problem.out_steps)
     )

@@ -83,6 +83,19 @@ def absorb(
     return acc, row_sum, new_max
 
 
+@triton.jit
+def place_in_grid(tiles, band, head_count):
+    """The batch, the head and the tile of queries of this program.
+
+    A band of heads whose keys fit in L2 runs together, the longest causal tiles first.
+    """
+    band_start = tl.program_id(0) // (band * tiles) * band
+    band_size = tl.minimum(band, tl.num_programs(0) // tiles - band_start)
+    place = tl.program_id(0) % (band * tiles)
+    head = band_start + place % band_size
+    return head // head_count, head % head_count, tiles - 1 - place // band_size
+
+
 @triton.jit(do_not_specialize=[
     "query_count", "key_count", "head_count", "band", "split_tiles",
     "survey_batch", "survey_head", "survey_tile",
@@ -106,14 +119,8 @@ def attention_kernel(
     """``head_count`` counts packs of heads. NATURAL: the scale is applied before the maximum."""
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()  # combine_splits gets ready while this runs
-    # A band of heads whose keys fit in L2 runs together, the longest causal tiles first.
-    tiles = tl.cdiv(query_count * PACK, ROWS)
-    band_start = tl.program_id(0) // (band * tiles) * band
-    band_size = tl.minimum(band, tl.num_programs(0) // tiles - band_start)
-    place = tl.program_id(0) % (band * tiles)
-    tile = tiles - 1 - place // band_size
-    batch = (band_start + place % band_size) // head_count
-    first_head = (band_start + place % band_size) % head_count * PACK
+    batch, pack, tile = place_in_grid(tl.cdiv(query_count * PACK, ROWS), band, head_count)
+    first_head = pack * PACK
     shared_head = first_head // GROUP
 
     wide_batch = batch.to(tl.int64)

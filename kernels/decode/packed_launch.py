@@ -1,4 +1,4 @@
-"""Launch the product of ``packed.py`` around a generated epilogue."""
+"""Launch the product of ``packed.py``, or of ``mixed.py`` where that suits, around an epilogue."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
+from ..gemm import mixed_launch
 from ..gemm.generated import load_with
 from ..gemm.unpacking import Layout
 from ..launch import (
     FLOAT32_PRECISION,
     Launch,
     Launcher,
+    Passing,
     allocator,
     ceil_div,
     is_aligned,
@@ -50,11 +52,9 @@ class Tile(NamedTuple):
     slices: int = 1
 
 
-def choose_tile(rows: Any, width: int, halves: int, gated: bool, itemsize: int) -> Tile:
-    if known(rows == 1) and halves == 2 and width * (1 + gated) >= 16384:
-        return Tile(1, 8 if gated else 16, 64, 2, 1)  # The input's share of the work halves.
-    if known(rows == 1):  # A thread unpacks eight blocks for each that it loads of the input.
-        return Tile(1, 4 if gated else 8, 128, 4, 1)
+def choose_tile(rows: Any, width: int, halves: int, itemsize: int) -> Tile:
+    if known(rows == 1):  # Measured on an H100. int4 has more work for each block of the input.
+        return Tile(1, 4 * halves, 128, 4, 1)
     blocks = 16 // halves // (itemsize // 2)
     if known(rows <= 16):  # Narrow products need small tiles to fill the GPU.
         return Tile(16, 32, blocks, 4, 3) if width >= 8192 else Tile(16, 16, blocks, 2, 3)
@@ -94,22 +94,28 @@ def prepare(
     heights = (width,) if gated else tuple(int(each.shape[0]) for each in codes)
     layout = Layout.of(codes[0], scales[0])
     in_words = x.itemsize == 2 and all(map(is_aligned, (*codes, *scales)))
+    is_mixed = in_words and mixed_launch.suits(x) and is_aligned(x) and x.stride(0) % 8 == 0
     tile = choose_slices(rows, width, layout, gated) if in_words else None
+    if (tile or is_mixed) and norm != "none":  # Or every program would norm all the rows.
+        normed = x.new_empty(x.shape)
+        product = prepare(outputs, normed, codes, scales, kinds, gated, source, "none", 0.0)
+        return _after_a_norm(product, x, normed, len(outputs), norm, eps)
+    if is_mixed:
+        mixed = mixed_launch.prepare(outputs, x, codes, scales, kinds, gated, source)
+        return Passing(lambda *tensors: tensors[:-2], mixed)
     if tile is None:
-        tile = choose_tile(rows, width, layout.halves, gated, x.itemsize)
+        tile = choose_tile(rows, width, layout.halves, x.itemsize)
         tile = tile._replace(blocks=min(tile.blocks, power_of_2(layout.blocks)))
         # Taking zero points off afterwards costs a few bits, which only 16-bit results can spare.
         by_words = in_words and (tile.rows, layout.halves) == (1, 2)
         by_words &= all(each % tile.columns == 0 for each in heights)
-    elif norm != "none":  # In the product, every program would norm all the rows.
-        normed = x.new_empty(x.shape)
-        product = prepare(outputs, normed, codes, scales, kinds, gated, source, "none", 0.0)
-        return _after_a_norm(product, x, normed, len(outputs), norm, eps)
     else:
         by_words = not codes[0].is_floating_point()
     programs = ceil_div(rows, tile.rows) * sum(ceil_div(each, tile.columns) for each in heights)
     overlap = tile.rows <= 16 and can_overlap(x.device)
-    ahead = min(16 * layout.blocks, 2048) if all(map(is_aligned, codes)) else 0
+    # One row of int4 after a norm is bound by arithmetic, and prefetching only adds to that.
+    prefetches = all(map(is_aligned, codes)) and not (layout.halves == 2 and norm != "none")
+    ahead = min(16 * layout.blocks, 2048) if prefetches else 0
     counts = {"outputs": len(outputs), "codes": len(codes), "scales": len(codes)}
     counts["inputs"] = len(kinds)
     fixed = {"kinds": kinds, "parts": 1 + gated, "heights": heights}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from ..launch import (
     Launcher,
     Passing,
     ceil_div,
-    descriptor_factory,
+    describing,
     is_aligned,
     is_hopper,
     is_tracing,
@@ -63,7 +62,7 @@ def prepare(
         return split_terms.prepare(shares, outputs, x, weight, inputs, kinds, source, fast)
     transposed = weight.stride(1) != 1 and not gated and x.itemsize == 2
     stored = weight.t() if transposed else weight
-    matrices, described = [*outputs, *inputs], {}
+    matrices, blocks = [*outputs, *inputs], {}
     may_use_tma = is_hopper(x.device) and not is_tracing() and x.itemsize < 4
     if may_use_tma and _suits_tma(x) and _suits_tma(stored):
         by_tma = [each.dim() == 2 and _suits_tma(each) for each in matrices]
@@ -78,13 +77,8 @@ def prepare(
         block = [depth, width] if transposed else [width, depth]
         if gated:
             stored, block = weight.unflatten(0, (2, columns)), [2, *block]
-        described = {
-            0: descriptor_factory(x, [tile.rows, depth]),
-            1: descriptor_factory(stored, block),
-        }
-        for index, matrix in enumerate(matrices):
-            if by_tma[index]:
-                described[2 + index] = descriptor_factory(matrix, [tile.rows, tile.piece])
+        blocks = {0: [tile.rows, depth], 1: block}
+        blocks |= {at: [tile.rows, tile.piece] for at, tma in enumerate(by_tma, 2) if tma}
     else:
         tile = portable_tile(known(rows <= 64), x.itemsize)
 
@@ -101,14 +95,7 @@ def prepare(
         tile.persistent, FLOAT32_PRECISION if x.dtype == torch.float32 else None, fast, transposed,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-
-    def with_descriptors(*tensors: Tensor) -> list[Any]:
-        given = list(tensors)
-        for index, describe in described.items():
-            given[index] = describe(given[index])
-        return given
-
-    return Passing(with_descriptors, launch)
+    return Passing(describing((x, stored, *matrices), blocks), launch)
 
 
 def _suits_tma(matrix: Tensor) -> bool:

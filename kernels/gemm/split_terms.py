@@ -13,13 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..decode.overlap import can_overlap
 from ..launch import FLOAT32_PRECISION, Launch, Launcher, allocator, ceil_div, multiprocessors
 from .generated import load_with
 from .matmul import load_tile, load_weight, read_input, store_output
 
 _ROWS, _COLUMNS, _TERM_BYTES = 64, 64, 128
 _MOST_ROWS, _MOST_SHARES, _LEAST_BYTES_OF_A_SHARE = 128, 16, 2048
-_FINISHED_ROWS = 4
+_FINISHED_ROWS, _FINISHED_COLUMNS = 4, 128
 
 _ENTRY = """
 
@@ -27,10 +28,10 @@ from fxsurgery.kernels.gemm.split_terms import finish
 
 
 @triton.jit(do_not_specialize=["rows"])
-def finish_epilogue(sums, {outputs}{inputs}{steps}rows, columns, shares):
+def finish_epilogue(sums, {outputs}{inputs}{steps}rows, columns, {declared}):
     finish(
         epilogue, {kinds}, {parts}, sums, ({outputs}), ({inputs}), ({steps}),
-        rows, columns, shares, {tile},
+        rows, columns, {options},
     )
 """
 
@@ -56,14 +57,17 @@ def sum_shares(
 @triton.jit
 def finish(
     epilogue: tl.constexpr, KINDS: tl.constexpr, PARTS: tl.constexpr,
-    sums, outputs, inputs, input_steps, rows, columns, shares,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    sums, outputs, inputs, input_steps, rows, columns,
+    SHARES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     row, column, width = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS, PARTS * columns
     values = ()
     for part in tl.static_range(PARTS):
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for share in range(shares):
+        for share in tl.static_range(SHARES):
             start = sums + share * rows * width + part * columns
             total += load_tile(start, width, row, column, rows, columns, ROWS, COLUMNS)
         values += (total,)
@@ -97,7 +101,7 @@ def prepare(
     fast: bool,
 ) -> Launcher:
     """A ``Launcher`` as that of ``gemm_launch.prepare``."""
-    (rows, columns), (channels, terms) = outputs[0].shape, weight.shape
+    rows, (channels, terms) = x.shape[0], weight.shape
     depth = _TERM_BYTES // x.itemsize
     summing = Launch(
         sum_shares, (ceil_div(channels, _COLUMNS), ceil_div(rows, _ROWS), shares),
@@ -105,18 +109,31 @@ def prepare(
         _ROWS, _COLUMNS, depth, FLOAT32_PRECISION if x.dtype == torch.float32 else None, fast,
         num_warps=4, num_stages=5,
     )  # fmt: skip
-    counts = {"outputs": len(outputs), "inputs": len(kinds), "steps": len(kinds)}
-    fixed = {"kinds": kinds, "parts": channels // columns, "tile": f"{_FINISHED_ROWS}, {_COLUMNS}"}
-    finishing = Launch(
-        load_with(source, _ENTRY, "", counts, **fixed).finish_epilogue,
-        (ceil_div(columns, _COLUMNS), ceil_div(rows, _FINISHED_ROWS)),
-        *(each.stride(0) if each.dim() == 2 else 0 for each in inputs), rows, columns, shares,
-        num_warps=2,
-    )  # fmt: skip
-    new_sums = allocator(x.new_empty((shares, rows, channels), dtype=torch.float32))
+    sums = x.new_empty((shares, rows, channels), dtype=torch.float32)
+    steps = [each.stride(0) if each.dim() == 2 else 0 for each in inputs]
+    new_sums, finish_sums = allocator(sums), finishing(sums, outputs, steps, kinds, source)
 
     def launch(x: Tensor, weight: Tensor, *others: Tensor) -> None:
         summing(sums := new_sums(), x, weight)
-        finishing(sums, *others)
+        finish_sums(sums, *others)
 
     return launch
+
+
+def finishing(
+    sums: Tensor,
+    outputs: Sequence[Tensor],
+    steps: Sequence[int],
+    kinds: tuple[str, ...],
+    source: str,
+) -> Launch:
+    """Takes the sums of the shares, the outputs, and inputs whose rows are ``steps`` apart."""
+    (shares, rows, channels), columns = sums.shape, outputs[0].shape[1]
+    counts = {"outputs": len(outputs), "inputs": len(kinds), "steps": len(kinds)}
+    fixed, overlap = {"kinds": kinds, "parts": channels // columns}, can_overlap(sums.device)
+    return Launch(
+        load_with(source, _ENTRY, "SHARES ROWS COLUMNS OVERLAP", counts, **fixed).finish_epilogue,
+        (ceil_div(columns, _FINISHED_COLUMNS), ceil_div(rows, _FINISHED_ROWS)),
+        *steps, rows, columns, shares, _FINISHED_ROWS, _FINISHED_COLUMNS, overlap,
+        num_warps=4, launch_pdl=overlap,
+    )  # fmt: skip

@@ -12,7 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxsurgery import ops
 from fxsurgery.epilogue import parse
 from fxsurgery.kernels.launch import traceable
+from fxsurgery.passes.weights.grids import Format, nearest
 from tests.epilogue.support import GELU_RESIDUAL, SWIGLU, operands
+from tests.kernels.cutedsl_cases import every_operation
 
 pytest.importorskip("triton")
 
@@ -68,6 +70,22 @@ def test_shares_of_the_terms_are_loaded_ahead(dtype):
         ops.linear_epilogue.kernel(*given, GATED, "triton")
     summing, _ = (kernel.asm["ptx"] for kernel in kernels)
     assert "cp.async.cg" in summing and "wgmma" in summing
+
+
+ODD_CONSTANTS = (
+    "v1; t0 = gt(acc, column0); t1 = where(t0, -0.0, 1e-40); t2 = mul(t1, scalar1); "
+    "t3 = where(t0, nan, -inf); t4 = pow(2.0, t2); t5 = max(t4, 1e39); "
+    "return f32 t5, f16 t3, bool t0, bf16 t2"
+)
+
+
+@pytest.mark.parametrize("text", [str(every_operation()), ODD_CONSTANTS], ids=["every", "odd"])
+def test_an_epilogue_compiles_within_gluon_too(text):
+    x, weight, inputs = operands(parse(text), (20,), 64, 128, torch.bfloat16, "cpu")
+    codes, scales = nearest(weight, Format("int8"))
+    with compiling_for(90) as kernels:
+        ops.packed_epilogue.kernel(x, [codes], [scales], inputs, text)
+    assert [kernel.name for kernel in kernels] == ["mixed_product"]
 
 
 def test_a_tracer_sees_one_launch_for_any_number_of_rows():

@@ -6,8 +6,10 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
+from fxsurgery.kernels import launch as launching
 from fxsurgery.kernels.attention import attention_launch
 from fxsurgery.kernels.decode import linear_launch, overlap
 from fxsurgery.kernels.gemm import experts
@@ -27,11 +29,13 @@ def compiling_for(capability):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         bound = bind(*tensors, *launch.scalars, **options)
         options, *source = kernel._pack_args(backend, options, *bound)
-        compiled.append(triton.compile(ASTSource(kernel, *source), target, options.__dict__))
+        kind = GluonASTSource if kernel.is_gluon() else ASTSource
+        compiled.append(triton.compile(kind(kernel, *source), target, options.__dict__))
 
     forget_prepared()
     with (
         mock.patch.object(Launch, "__call__", compile_only),
+        mock.patch.object(launching, "is_hopper", lambda _: capability == 90),
         mock.patch.object(attention_launch, "is_hopper", lambda _: capability == 90),
         mock.patch.object(linear_launch, "is_hopper", lambda _: capability == 90),
         mock.patch.object(experts, "is_hopper", lambda _: capability == 90),

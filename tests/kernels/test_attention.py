@@ -240,3 +240,22 @@ def test_a_cap_and_sinks_with_padding(dtype, queries, additive):
     mask = mask.float().log() if additive else mask
     sinks = normal(4, 1, 1, dtype=dtype) + 3
     support.check(ops.structured_attention, query, key, key, mask, None, 450, 0.7, 2.5, sinks)
+
+
+@gpu_only
+@pytest.mark.parametrize("seed", range(24))
+def test_long_rows_without_a_mask_on_specialised_warps(seed):
+    pick = random.Random(seed).choice
+    size, dtype = pick([72, 128, 128, 200, 256]), pick([HALF, HALF, torch.float16])
+    queries, keys = pick([(128, 768), (191, 1001), (1283, 1283), (2100, 777)])
+    operands = qkv(queries, keys, size, batch=2, heads=6, key_heads=pick([2, 6]), dtype=dtype)
+    band = pick([(None, None), (None, 0), (800, 0), (5, 900), (3, None), (None, 70)])
+    sinks = pick([None, normal(6, 1, 1, dtype=dtype) + 3])
+    support.check(ops.structured_attention, *operands, None, *band, None, pick([None, 2.5]), sinks)
+
+
+@gpu_only
+def test_nan_on_specialised_warps():
+    query, key, value = qkv(900, 900, 128)
+    query[0, 0, 3, 0] = key[0, 1, 830, 0] = torch.nan
+    assert check(query, key, value, None, True).isnan().any()

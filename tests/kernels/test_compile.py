@@ -1,6 +1,7 @@
 """The kernels compile with no GPU, to the instructions that their speed and rounding rely on."""
 
 import re
+import subprocess
 
 import pytest
 import torch
@@ -146,7 +147,7 @@ def test_queries_and_keys_turn_16_bytes_at_a_time(interleaved):
 
 @pytest.mark.parametrize(
     ("to", "rows", "capability"),
-    [("int4", 1, 90), ("int8", 1, 90), ("fp8", 300, 90)]
+    [("int4", 1, 90), ("int8", 1, 90), ("fp8", 100, 89)]
     + [("int4", 16, 86), ("int8", 4, 80), ("fp8", 16, 89)],
 )
 def test_codes_are_read_16_bytes_at_a_time_and_not_converted_from_integers(to, rows, capability):
@@ -164,6 +165,32 @@ def test_slices_unpack_two_codes_at_a_time_and_fit_a_small_gpu(height):
     args = (empty(16, 4096), *weight, [], "v1; t0 = mul(acc, acc2); return f16 t0")
     ptx = ptx_of(ops.packed_epilogue, *args, "after_cast", empty(4096), capability=89)
     assert re.search(r"(sub|fma)\S*\.bf16x2", ptx) and ptx.count(".entry") == 2
+
+
+def assert_products_overlap(ptx, folder):
+    """ptxas makes each WGMMA wait for the last if it cannot prove that it need not, and says so."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    (source := folder / "kernel.ptx").write_text(ptx)
+    command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", source, "-o", folder / "kernel.cubin"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "wgmma.wait_group.sync.aligned 1" in ptx and "serialized" not in report, report
+
+
+@pytest.mark.parametrize(("to", "rows"), [("int4", 16), ("int8", 2048), ("fp8", 128)])
+def test_codes_are_unpacked_while_the_tensor_cores_run(to, rows, tmp_path):
+    codes, scales = nearest(torch.ones(2, 512).bfloat16(), Format(to, 64))
+    weights = ([each.repeat_interleave(2048, 0)] for each in (codes, scales))
+    ptx = ptx_of(ops.packed_epilogue, empty(rows, 512), *weights, [], SWIGLU.format("bf16"))
+    assert_products_overlap(ptx, tmp_path)
+
+
+def test_the_softmax_runs_while_the_tensor_cores_do(tmp_path):
+    x = empty(1, 2, 1024, 128)
+    args = (x, x, x, None, 900, 0, None, 30.0, empty(2, 1, 1))
+    ptx = ptx_of(ops.structured_attention, *args)
+    assert "setmaxnreg" in ptx
+    assert_products_overlap(ptx, tmp_path)
 
 
 def copied_by_inductor(kernel):

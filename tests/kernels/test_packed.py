@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 
@@ -7,12 +9,14 @@ from tests.kernels.support import (
     DTYPES,
     HALF,
     INTERPRETED,
+    assert_as_accurate,
     assert_identical,
     check,
     gpu_only,
     normal,
     run,
     runs_kernels,
+    widened,
 )
 from tests.kernels.test_decode import GATED, RESIDUAL, check_results, matrices
 from tests.kernels.test_experts import CLAMPED, operands
@@ -21,6 +25,14 @@ pytestmark = runs_kernels
 FORMATS = [Format("int4", 64), Format("int8"), Format("fp8", 32)]
 FORMATS += [] if INTERPRETED else [Format("int4"), Format("int4", 128), Format("int8", 32)]
 each_format = pytest.mark.parametrize("format", FORMATS, ids=str)
+
+
+@pytest.fixture(params=["portable"] if INTERPRETED else ["hopper", "portable"])
+def each_path(request, monkeypatch):
+    from fxsurgery.kernels.gemm import mixed_launch
+
+    if request.param == "portable":
+        monkeypatch.setattr(mixed_launch, "can_use_gluon", lambda _: False)
 
 
 def packed(heights, depth, format, dtype=HALF):
@@ -72,15 +84,15 @@ SLICED += [Format("int8"), Format("fp8")]
 
 
 @pytest.mark.parametrize("format", SLICED, ids=str)
-@pytest.mark.parametrize(("rows", "depth"), [(2, 20), (8, 1024), (11, 1100)])
-def test_slices_with_and_without_a_tail(format, rows, depth):
+@pytest.mark.parametrize(("rows", "depth"), [(2, 20), (8, 1024), (11, 1096)])
+def test_a_few_rows_with_and_without_a_tail(each_path, format, rows, depth):
     x = normal(rows, depth + 8)[:, :depth]
     check(ops.packed_linear, x, *nearest(matrices([19], depth)[0], format), None)
 
 
 @pytest.mark.parametrize("format", SLICED, ids=str)
 @pytest.mark.parametrize("dtype", [each for each in DTYPES if each.itemsize == 2], ids=str)
-def test_slices_read_every_code_at_every_place(format, dtype):
+def test_a_few_rows_read_every_code_at_every_place(each_path, format, dtype):
     codes, scales = nearest(normal(256, 128, dtype=dtype), format)
     every = torch.arange(256, device=codes.device)
     every = (every[:, None] + every[: codes.shape[1]]).to(torch.uint8)
@@ -119,15 +131,32 @@ def test_experts(format, tokens):
 
 @gpu_only
 @each_format
-@pytest.mark.parametrize("rows", [1, 16, 300, 2000])
+@pytest.mark.parametrize("rows", [1, 16, 40, 300, 2000, 4100])
 def test_a_layer_of_a_large_model(format, rows):
     check(ops.packed_linear, normal(rows, 14336), *nearest(matrices([4096], 14336)[0], format))
 
 
 @gpu_only
-def test_codes_past_two_to_the_31_bytes():
-    x, height = normal(1, 8192), 2**18 + 3
+@pytest.mark.parametrize("seed", range(40))
+def test_random_mixtures_of_sizes_and_epilogues(seed):
+    pick = random.Random(seed).choice
+    format, dtype = pick([*FORMATS, Format("int4", 32), Format("fp8")]), pick([HALF, torch.float16])
+    rows, depth = pick([2, 9, 17, 63, 129, 1031]), pick([8, 136, 1096, 4200, 8192])
+    x, is_gated = normal(rows, depth + 8, dtype=dtype)[:, 8:], seed % 2
+    heights = pick([(42,), (333, 333), (9002,)] if is_gated else [(59,), (130, 7, 65), (9001,)])
+    inputs = [normal(*size, sum(heights), dtype=dtype) for size in ((), (rows,)) if not is_gated]
+    norm = ("after_cast", normal(depth, dtype=dtype), None, 1e-5) if rows <= 16 else ()
+    operands = x, *packed(heights, depth, format, dtype), inputs
+    check_results(ops.packed_epilogue, operands, GATED if is_gated else RESIDUAL, *norm)
+
+
+@gpu_only
+@pytest.mark.parametrize("rows", [1, 3])
+def test_codes_past_two_to_the_31_bytes(rows):
+    x, height = normal(rows, 8192), 2**18 + 3
     codes = torch.randint(-127, 128, (height, 8192), dtype=torch.int8, device="cuda")
     scales = normal(height, 1, 1) / 1e4
-    expected = ops.packed_linear.reference(x, codes[-64:], scales[-64:])
-    torch.testing.assert_close(ops.packed_linear(x, codes, scales)[:, -64:], expected)
+    last, result = (x, codes[-64:], scales[-64:]), ops.packed_linear(x, codes, scales)[:, -64:]
+    if rows == 1:
+        torch.testing.assert_close(result, ops.packed_linear.reference(*last))
+    assert_as_accurate(result, *(ops.packed_linear.reference(*a) for a in (last, widened(last))))
