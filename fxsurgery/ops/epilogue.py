@@ -13,12 +13,15 @@ from torch import Tensor
 from fxsurgery.epilogue import Epilogue, EpilogueError, generate, parse
 from fxsurgery.epilogue.expression import DTYPES, Kind
 from fxsurgery.epilogue.reference import evaluate
+from fxsurgery.kernels.gemm.cutedsl.cutedsl_plan import fastest_columns
 from fxsurgery.kernels.launch import (
     Launcher,
     Passing,
+    ceil_div,
     do_nothing,
     is_aligned,
     is_tracing,
+    multiprocessors,
     rearranging,
 )
 from fxsurgery.ops.definition import define_op
@@ -36,6 +39,7 @@ from fxsurgery.ops.preconditions import (
 
 BACKENDS = ("auto", "triton", "cutedsl")
 _FP8 = torch.float8_e4m3fn
+_TIME_OF_A_COLUMN_IN_TRITON = 1.045  # On the scale of fastest_columns.
 _MOST_ELEMENTS_ALONG_AN_AXIS = 2**31 - 2**16  # The kernels count rows and columns in int32.
 
 
@@ -172,17 +176,22 @@ def prepare(
 def _cutedsl_is_faster(
     x: Tensor, weight: Tensor, inputs: Sequence[Tensor], epilogue: Epilogue
 ) -> bool:
-    """As measured on an H200: CuTeDSL hides its epilogue, and Triton has more sizes of tile."""
-    rows, terms = math.prod(x.shape[:-1]), x.shape[-1]
+    """CuTeDSL hides its epilogue. In a deep product, Triton's wider tiles may fill waves better."""
+    rows, (channels, terms) = math.prod(x.shape[:-1]), weight.shape
     dtypes = [output.dtype for output in epilogue.outputs]
     dtypes += [t.dtype for t, kind in zip(inputs, epilogue.kinds, strict=True) if kind == "tile"]
-    return (
+    if not (
         x.is_cuda
-        and (rows >= 1024 and rows * weight.shape[0] >= 2**21 and terms <= 4096)
+        and (rows >= 1024 and rows * channels >= 2**21)
         and all(dtype.itemsize == 2 for dtype in dtypes)
         and weight.stride(1) == 1
         and _check_cutedsl(x, weight, inputs, epilogue) is None
-    )
+    ):
+        return False
+    processors = multiprocessors(x.device)
+    waves = ceil_div(ceil_div(rows, 128) * ceil_div(channels, 256), processors)
+    time, _ = fastest_columns(rows, channels, not epilogue.gated, processors)
+    return terms <= 4096 or time <= waves * 256 * _TIME_OF_A_COLUMN_IN_TRITON
 
 
 @functools.cache

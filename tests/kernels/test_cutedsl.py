@@ -16,6 +16,7 @@ from fxsurgery.kernels.gemm.cutedsl.cutedsl_plan import (
     Signature,
     choose_grid,
     choose_plan,
+    fastest_columns,
 )
 from tests.kernels.cutedsl_cases import BF16, F16, F32
 
@@ -50,12 +51,13 @@ def test_tiles_and_outputs_of_16_bits_pass_by_tma(ptx):
 
 
 def test_every_epilogue_has_a_plan_that_fits():
-    counts = range(MOST_INPUTS + 1), range(1, MOST_OUTPUTS + 1), (False, True), (False, True)
-    for tiles, outputs, gated, narrow in itertools.product(*counts):
+    forms = [(False, 160), *itertools.product((False, True), (128, 192))]
+    counts = range(MOST_INPUTS + 1), range(1, MOST_OUTPUTS + 1), forms
+    for tiles, outputs, (gated, columns) in itertools.product(*counts):
         for rows in range(MOST_INPUTS - tiles + 1):
             kinds = ("tile",) * tiles + ("row",) * rows
             plan = choose_plan(
-                Signature(BF16, gated, kinds, (BF16,) * len(kinds), (F16,) * outputs, narrow)
+                Signature(BF16, gated, kinds, (BF16,) * len(kinds), (F16,) * outputs, columns)
             )
             assert plan.offsets.end <= SHARED_BYTES
             assert plan.load_slots <= plan.subtiles
@@ -67,6 +69,13 @@ def test_every_epilogue_has_a_plan_that_fits():
 )
 def test_blocks_go_abreast_only_where_that_saves_a_wave(m, n, grid):
     assert choose_grid(choose_plan(Signature(BF16, False, (), (), (BF16,))), m, n, 132) == grid
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "columns"), [(8192, 8192, 192), (4312, 2928, 160), (401408, 256, 128)]
+)
+def test_the_width_of_a_tile_follows_the_waves(m, n, columns):
+    assert fastest_columns(m, n, True, 132)[1] == columns
 
 
 def test_only_a_small_epilogue_of_a_shallow_product_is_unrolled():

@@ -5,9 +5,9 @@ One block stays on each multiprocessor and has three warpgroups.
 - The producer is one warp. It streams 64 terms at a time of ``x`` and ``weight`` through a ring
   of stages with TMA. The two blocks of a cluster work on tiles one above the other, so each
   loads half of the weights and multicasts it. When M is small they go abreast and share ``x``.
-- Two consumers take the block's tiles in turn. Each has a whole accumulator, of 128 x 192 or
-  128 x 128, so while one runs its epilogue the other keeps the tensor cores busy. A named barrier
-  passes the turn as soon as the last WGMMA of a tile is issued.
+- Two consumers take the block's tiles in turn. Each has a whole accumulator, of 128 x 192, 160 or
+  128, so while one runs its epilogue the other keeps the tensor cores busy. A named barrier passes
+  the turn as soon as the last WGMMA of a tile is issued.
 
 Stage ``i`` has two mbarriers. ``full`` completes when its bytes have landed. ``empty`` completes
 when the four warps that read it have let go, in every block of the cluster, since the next load

@@ -21,9 +21,10 @@ from .cutedsl_plan import (
     Signature,
     choose_grid,
     choose_plan,
-    suits_narrow_tiles,
+    fastest_columns,
 )
 
+_MANY_ROWS = 1 << 20
 _STORABLE = (*HALVES, torch.float32, torch.bool)
 
 
@@ -77,12 +78,16 @@ def prepare(
     boundary. A gated weight is its two halves, one above the other.
     """
     read, written = (tuple(each.dtype for each in some) for some in (inputs, outputs))
-    narrow, shallow = suits_narrow_tiles(weight.shape[0]), weight.shape[1] <= SHALLOW
-    signature = Signature(x.dtype, gated, tuple(kinds), read, written, narrow, shallow)
+    # Half of 160 is no number of subtiles, and a shallow product is too slow to compile for each M.
+    shallow = weight.shape[1] <= SHALLOW
+    follows_m = not (gated or shallow)
+    m, processors = len(x) if follows_m else _MANY_ROWS, multiprocessors(x.device)
+    _, columns = fastest_columns(m, len(weight), follows_m, processors)
+    signature = Signature(x.dtype, gated, tuple(kinds), read, written, columns, shallow)
     device = x.device.index
     plan, run = _compiled(signature, source, device)
     (m, k), n = x.shape, outputs[0].shape[1]
-    sizes = (*choose_grid(plan, m, n, multiprocessors(x.device)), m, n, k)
+    sizes = (*choose_grid(plan, m, n, processors), m, n, k)
 
     # Each of the kernel's tensors: its place among the arguments, its offset and its row stride.
     # A lone row's stride can be anything, and TMA would still check it.

@@ -18,6 +18,8 @@ CLUSTER = 2  # blocks
 BAND = 8  # clusters' tiles along M that are finished across N before the next
 SHALLOW = 1024  # up to this K, a tile's product is over too soon to hide the loop over subtiles
 SHARED_BYTES = 227 << 10
+# By a tile's columns: the time for each of them, as measured on an H100.
+TIME_OF_A_COLUMN = {192: 1.0, 160: 1.045, 128: 1.18}
 HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -29,7 +31,7 @@ class Signature(NamedTuple):
     kinds: tuple[str, ...]
     input_dtypes: tuple[torch.dtype, ...]
     output_dtypes: tuple[torch.dtype, ...]
-    narrow: bool = False  # whether N suits tiles of 128 columns better than 192
+    columns: int = 192  # of a tile, if there is room
     shallow: bool = False  # whether K is at most SHALLOW
 
     @property
@@ -104,17 +106,22 @@ class Plan:
         return Offsets(*itertools.accumulate(sizes, initial=0))
 
 
-def suits_narrow_tiles(columns: int) -> bool:
-    """Wide tiles multiply a few percent faster, unless padding takes that back."""
-    return ceil_div(columns, 192) * 192 > 1.02 * ceil_div(columns, 128) * 128
+def fastest_columns(m: int, n: int, may_be_160: bool, multiprocessors: int) -> tuple[float, int]:
+    """The least time, as a block's columns in turn, and the columns of a tile that give it."""
+    most = multiprocessors // CLUSTER
+    return min(
+        (min(_waves(m, n, columns, most)) * columns * time, columns)
+        for columns, time in TIME_OF_A_COLUMN.items()
+        if may_be_160 or columns != 160
+    )
 
 
 def choose_plan(signature: Signature, small_epilogue: bool = False) -> Plan:
     """The fastest plan that fits in shared memory. The last fits any epilogue."""
-    wide = (
-        [] if signature.narrow else [(192, 5, 2, 2), (192, 4, 6, 2), (192, 4, 3, 2), (192, 4, 2, 1)]
-    )
-    choices = [*wide, (128, 5, 4, 2), (128, 4, 2, 1), (128, 3, 1, 1)]
+    deep = [] if signature.shallow else [(5, 2, 1)]
+    slots = [(5, 2, 2), *deep, (4, 6, 2), (4, 3, 2), (4, 2, 1)] * (signature.columns > 128)
+    choices = [(signature.columns, *each) for each in slots]
+    choices += [(128, 5, 4, 2), (128, 4, 2, 1), (128, 3, 1, 1)]
     plans = (Plan(signature, *choice, unrolled=1) for choice in choices)
     plan = next(plan for plan in plans if plan.offsets.end <= SHARED_BYTES)
     # Unrolling takes seconds to compile, and far longer for a large epilogue or many matrices.
@@ -127,9 +134,17 @@ def choose_plan(signature: Signature, small_epilogue: bool = False) -> Plan:
 
 def choose_grid(plan: Plan, m: int, n: int, multiprocessors: int) -> tuple[int, int]:
     """How many clusters to launch, and how many of each one's blocks lie along M."""
-    down, across, most = ceil_div(m, ROWS), ceil_div(n, plan.width), multiprocessors // CLUSTER
-    stacked, abreast = ceil_div(down, CLUSTER) * across, down * ceil_div(across, CLUSTER)
-    # Blocks abreast share only x, the smaller operand, and run about 6% slower.
-    if 1.06 * ceil_div(abreast, most) < ceil_div(stacked, most):
-        return min(abreast, most), 1
-    return min(stacked, most), CLUSTER
+    most = multiprocessors // CLUSTER
+    stacked, abreast = _waves(m, n, plan.width, most)
+    along_m = 1 if abreast < stacked else CLUSTER
+    return min(_cluster_tiles(m, n, plan.width, along_m), most), along_m
+
+
+def _cluster_tiles(m: int, n: int, width: int, along_m: int) -> int:
+    return int(ceil_div(m, ROWS * along_m) * ceil_div(n, width * CLUSTER // along_m))
+
+
+def _waves(m: int, n: int, width: int, clusters: int) -> tuple[float, float]:
+    """With blocks stacked, and abreast. Those share only x, and run about 6% slower."""
+    stacked, abreast = (_cluster_tiles(m, n, width, along_m) for along_m in (CLUSTER, 1))
+    return ceil_div(stacked, clusters), 1.06 * ceil_div(abreast, clusters)
