@@ -21,8 +21,8 @@ from fxsurgery.runtime.running import Runner
 from fxsurgery.timing.stopwatch import Call
 
 _RUNS = 3
-_NODES_PER_HEAD_START = 24
-_HEAD_START_CYCLES = 6_000_000  # about 3 ms, in which the host queues that many nodes
+_CYCLES_PER_SECOND = 2e9
+_LONGEST_HEAD_START = 2e-3  # In seconds. A node that takes the host longer waits for the GPU.
 
 
 class Costs(NamedTuple):
@@ -56,13 +56,14 @@ def _timed(
         for path, nested in graphs.nested_graphs(lowered)
         for node in nested.graph.nodes
     }
-    for _ in range(_RUNS):
-        stopwatch = _Stopwatch(device, given)
+    host_seconds: dict[Node, float] = {}
+    for _ in range(_RUNS + (device.type == "cuda")):  # There the first run measures the host.
+        stopwatch = _Stopwatch(device, given, host_seconds)
         stopwatch.run(lowered, given)
         runs.append({names[node]: ms for node, ms in stopwatch.milliseconds().items()})
         call.reset()
     node_ms = {
-        name: statistics.median(run.get(name, 0.0) for run in runs)
+        name: statistics.median(run.get(name, 0.0) for run in runs[-_RUNS:])
         for name, node in program.nodes.items()
         if node.op == "call_function"
     }
@@ -72,25 +73,29 @@ def _timed(
 class _Stopwatch(Runner):
     """Times each operator that computes something. A view costs the device nothing."""
 
-    def __init__(self, device: torch.device, given: Sequence[Any]) -> None:
+    def __init__(
+        self, device: torch.device, given: Sequence[Any], host_seconds: dict[Node, float]
+    ) -> None:
         super().__init__(device)
+        self._host_seconds = host_seconds
         self.laps: list[tuple[Node, Any, Any]] = []
         self.peak_bytes = 0
         self._given = _storages(given)
         self._live: dict[Node, dict[int, int]] = {}
-        self._calls = 0
 
     def compute(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not isinstance(nodes.operator_of(node), OpOverload):
             return super().compute(node, args, kwargs)
-        if self.device.type == "cuda" and self._calls % _NODES_PER_HEAD_START == 0:
-            shims.stall_gpu(_HEAD_START_CYCLES)  # Or the events would time the wait for Python.
-        self._calls += 1
-        start = self._now()
+        if self.device.type == "cuda" and node in self._host_seconds:
+            # The GPU is kept busy until the node is queued, or the events would time Python.
+            head_start = min(2 * self._host_seconds[node], _LONGEST_HEAD_START)
+            shims.stall_gpu(int(head_start * _CYCLES_PER_SECOND))
+        started, start = time.perf_counter(), self._now()
         result = super().compute(node, args, kwargs)
-        end = self._now()
+        end, took = self._now(), time.perf_counter() - started
         if nodes.writes(node) or _storages(result).keys() - _storages((args, kwargs)).keys():
             self.laps.append((node, start, end))
+            self._host_seconds[node] = took
         return result
 
     def observe(self, node: Node, values: Mapping[Node, Any]) -> None:
