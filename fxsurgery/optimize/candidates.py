@@ -14,7 +14,7 @@ class Candidate(NamedTuple):
 
     One that replaces weights goes to all entries or to none, so that there is one copy of each.
     ``by_kind`` has each kind and shape of site timed on its own first. The entries in ``may_slow``
-    are not held to their times.
+    are not held to their times. With ``all_or_none`` it is tried only if each pass finds a site.
     """
 
     passes: tuple[Pass, ...]
@@ -22,6 +22,7 @@ class Candidate(NamedTuple):
     replaces_weights: bool = False
     by_kind: bool = False
     may_slow: frozenset[str] = frozenset()
+    all_or_none: bool = False
 
 
 # The place of the search within a budget. Before merging, so that it copies no wide weight.
@@ -36,6 +37,9 @@ def candidates(lossy: bool, has_budget: bool = False) -> Iterator[Candidate]:
     drop_dead_code = passes.cleanup.with_rules("drop_dead_code")
     yield Candidate((drop_dead_code, passes.fuse_sdpa, passes.simplify_attention))
     yield Candidate((passes.fold_batch_norm,), replaces_weights=True)
+    # cuDNN adds a folded bias in a launch of its own, so folding may pay only with epilogues.
+    folding = passes.fold_batch_norm, passes.fuse_epilogue.with_rules("convolution_epilogue")
+    yield Candidate(folding, replaces_weights=True, all_or_none=True)
     yield Candidate((passes.fuse_experts,), must_gain=True)
     yield Candidate((passes.fuse_rms_norm,))
     yield Candidate((passes.fuse_layer_norm,))

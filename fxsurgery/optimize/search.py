@@ -155,6 +155,8 @@ def _tried(
         if step.matches:
             steps.append(step)
             after = step.applied_to(after)
+        elif candidate.all_or_none:
+            return decisions, before
     if not steps:
         return decisions, before
     decision = judge.steps(before, tuple(steps), after, candidate, form)

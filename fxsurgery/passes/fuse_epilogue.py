@@ -13,7 +13,7 @@ from fxsurgery.epilogue.fx_reader import Fusion, Size
 from fxsurgery.errors import RuleError
 from fxsurgery.ops.epilogue import BACKENDS
 from fxsurgery.ops.packing import Packed
-from fxsurgery.passes.pointwise_convolutions import convolution_rule
+from fxsurgery.passes.patch_convolutions import convolution_rule
 from fxsurgery.passes.recognize.epilogues import (
     MATMULS,
     Captures,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxsurgery import ops
+from fxsurgery.ir import nodes
 from fxsurgery.ops.preconditions import known
 from fxsurgery.passes.recognize import masks
 from fxsurgery.passes.recognize.bands import Band, read_band
@@ -19,6 +21,9 @@ from fxsurgery.passes.recognize.heads import ATTENTIONS, SDPA, as_decode_attenti
 from fxsurgery.passes.recognize.key_ranges import terms_of
 from fxsurgery.passes.recognize.reading import call_if_fit, can_use_triton, dtype_of
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, refuse, rule
+from fxsurgery.rewrite.reader import is_idle
+
+_CALLS = (SDPA, ops.attention.overload, ops.structured_attention.overload)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
@@ -98,7 +103,22 @@ def _in_band(query: Tensor, key: Tensor, value: Tensor, terms: list[Tensor], *op
     return call_if_fit(ops.structured_attention, query, key, value, mask, *options)
 
 
+@rule(root=["contiguous", "clone"])
+def heads_in_place(at: Cursor) -> Proposal | None:
+    """Attention takes any strides but the last, so heads need no copy in another order."""
+    x, readers = at.args["self"], list(filterfalse(is_idle, at.node.users))
+    value = at.value(x)
+    if value.dim() != 4 or at.graph.writes or nodes.dense_order(value) == (0, 1, 2, 3):
+        return None
+    *steps, last = value.stride()
+    in_lines = known(last == 1) and all(known(step > 0) and known(step % 8 == 0) for step in steps)
+    is_for_heads = bool(readers) and all(
+        each.target in _CALLS and at.node in each.args[:3] for each in readers
+    )
+    return at.replace(lambda x: x, x) if in_lines and is_for_heads else None
+
+
 @make_pass
 def simplify_attention() -> list[Rule]:
     """Turn provable masks into is_causal or a range of keys, and repeated heads into enable_gqa."""
-    return [filled_keys, band_and_padding, flags_for_mask_and_heads]
+    return [filled_keys, band_and_padding, flags_for_mask_and_heads, heads_in_place]

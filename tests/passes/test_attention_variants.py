@@ -271,3 +271,21 @@ def test_a_softmax_that_is_no_attention_is_nothing_to_do():
         return F.linear(q, k[0, 0]).relu().softmax(-1)
 
     assert "nothing to do" in refusal(classifier, inputs(), passes.fuse_sdpa)
+
+
+@pytest.mark.parametrize(
+    ("width", "also_read", "copies"), [(32, False, 0), (32, True, 1), (12, False, 3)]
+)
+def test_heads_are_not_copied_for_attention_alone(width, also_read, copies):
+    def attend(*projected):
+        heads = [x.unflatten(-1, (2, -1)).transpose(1, 2).contiguous() for x in projected]
+        out = F.scaled_dot_product_attention(*heads).view(-1)
+        return out + heads[0].view(-1) if also_read else out
+
+    inputs = tuple(torch.randn(3, 2, 5, width))
+    s = fxs.Surgery(attend, inputs)
+    s.apply(passes.simplify_attention)
+    (call,) = s.select("scaled_dot_product_attention")
+    assert sum(each.meta["val"].is_contiguous() for each in call.all_input_nodes) == copies
+    torch.testing.assert_close(s.module()(*inputs), attend(*inputs))
+    assert s.verify().ok

@@ -1,9 +1,9 @@
-"""A convolution of size 1 over channels-last data is a matrix product, and takes an epilogue."""
+"""A convolution whose patches do not overlap is a matrix product, and takes an epilogue."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,24 +14,30 @@ from fxsurgery.epilogue import EpilogueError
 from fxsurgery.epilogue.builder import Builder, Term
 from fxsurgery.epilogue.expression import Kind
 from fxsurgery.epilogue.fx_function import is_pointwise, read_function
+from fxsurgery.ir import nodes
 from fxsurgery.ops.preconditions import known, same_shape
 from fxsurgery.passes.recognize.reading import call_if_fit, dtype_of, is_tensor, same_sizes
 from fxsurgery.rewrite import Cursor, Proposal, Rule, refuse, require, rule
 
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 _MOST_NODES = 24
 
 
 def convolution_rule(backend: str) -> Rule:
-    @rule(root=["conv1d", "conv2d", "conv3d", "convolution"])
+    @rule(root=_CONVOLUTIONS)
     def convolution_epilogue(at: Cursor) -> Proposal | None:
-        """A convolution of size 1, and the pointwise work after it that has one result."""
+        """A convolution of separate patches, and the pointwise work after it with one result."""
         x, weight, bias = (at.args[name] for name in ("input", "weight", "bias"))
-        if not _is_a_product(at):
+        if not _is_a_product(at, at.node):
             return None
         region = _region(at)
         if len(region) == 1 and bias is None:
             return None
-        require(_is_channels_last(at, x), f"{x.name} is not channels-last, so it would be copied")
+        is_pointwise_kernel = all(known(size == 1) for size in at.value(weight).shape[2:])
+        require(
+            _is_channels_last(at, x) or not is_pointwise_kernel,
+            f"{x.name} is not channels-last, so it would be copied",
+        )
         captured = {"bias": bias}
 
         def leaf(node: Node, builder: Builder) -> Term | None:
@@ -48,26 +54,57 @@ def convolution_rule(backend: str) -> Rule:
         except EpilogueError as error:
             refuse(str(error).removesuffix("."))
         inputs = [(captured[each.buffer], each.kind) for each in epilogue.inputs]
-        return at.replace(_product, x, weight, inputs, str(epilogue), backend, outputs=region[-1:])
+        options = _strides(at.args), str(epilogue), backend
+        return at.replace(_product, x, weight, inputs, *options, outputs=region[-1:])
 
     return convolution_epilogue
 
 
 def _product(
-    x: Tensor, weight: Tensor, inputs: Sequence[tuple[Tensor, Kind]], *options: str
+    x: Tensor,
+    weight: Tensor,
+    inputs: Sequence[tuple[Tensor, Kind]],
+    strides: Sequence[int],
+    *options: str,
 ) -> Any:
     given = [each.movedim(1, -1) if kind == "tile" else each.reshape(-1) for each, kind in inputs]
-    (out,) = call_if_fit(ops.linear_epilogue, x.movedim(1, -1), weight.flatten(1), given, *options)
+    (out,) = call_if_fit(ops.linear_epilogue, *_factors(x, weight, strides), given, *options)
     return out.movedim(-1, 1)
 
 
-def _is_a_product(at: Cursor) -> bool:
-    args, weight = at.args, at.value(at.args["weight"])
-    ones = [*weight.shape[2:], *args["stride"], args["groups"]]
-    is_unpadded = isinstance(args["padding"], str) or not any(args["padding"])
+def _factors(x: Tensor, weight: Tensor, strides: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Each patch as a row, with its terms in the order in which the weight lies in memory."""
+    sizes, rank = weight.shape[2:], x.dim()
+    if all(known(size == 1) for size in sizes):
+        x = x[(slice(None),) * 2 + tuple(slice(None, None, stride) for stride in strides)]
+        return x.movedim(1, -1), weight.flatten(1)
+    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True), 2):
+        x = x.unfold(axis, size, stride)
+    if known(weight.stride(1) == 1):
+        return x.movedim(1, -1).flatten(rank - 1), weight.movedim(1, -1).flatten(1)
+    return x.movedim(1, rank - 1).flatten(rank - 1), weight.flatten(1)
+
+
+def _strides(args: Mapping[str, Any]) -> list[int]:
+    given, count = list(args["stride"]), Cursor.value(args["weight"]).dim() - 2
+    return given * count if len(given) == 1 else given
+
+
+def _is_a_product(at: Cursor, node: Node) -> bool:
+    if at.graph.call(node).name not in _CONVOLUTIONS:
+        return False
+    args = nodes.arguments(node)
+    weight = at.value(args["weight"])
+    sizes, padding = weight.shape[2:], args["padding"]
+    if isinstance(padding, str):
+        is_unpadded = padding == "valid" or all(known(size == 1) for size in sizes)
+    else:
+        is_unpadded = not any(padding)
     is_batched = at.value(args["input"]).dim() == weight.dim()
     is_plain = is_unpadded and is_batched and not args.get("transposed")
-    return is_plain and all(known(each == 1) for each in ones)
+    is_dense = all(known(each == 1) for each in (*args["dilation"], args["groups"]))
+    apart = (known(size <= stride) for size, stride in zip(sizes, _strides(args), strict=True))
+    return is_plain and is_dense and all(apart)
 
 
 def _is_channels_last(at: Cursor, node: Node) -> bool:
@@ -95,7 +132,9 @@ def _region(at: Cursor) -> list[Node]:
         node = heapq.heappop(pending)
         if not (is_tensor(node) and same_sizes(node, at.node) and is_pointwise(graph, node)):
             break
-        sources = (graph.source(n) for n in node.all_input_nodes if graph.literal(n) is n)
+        sources = [graph.source(n) for n in node.all_input_nodes if graph.literal(n) is n]
+        if any(n > at.node and n not in region and _is_a_product(at, n) for n in sources):
+            break  # Where two meet, the later product takes the node.
         if not all(n in region or (is_tensor(n) and _kind(at, n)) for n in sources):
             break
         region.append(node)

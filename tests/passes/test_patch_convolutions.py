@@ -63,7 +63,8 @@ def test_other_ranks_and_a_dynamic_batch(convolve):
 @pytest.mark.parametrize(
     "convolve",
     [
-        lambda x, w: F.conv2d(x, w, stride=2),
+        lambda x, w: F.conv2d(x, w.repeat(1, 1, 2, 2), stride=2, dilation=2),
+        lambda x, w: F.conv2d(x, w.repeat(1, 1, 2, 2), stride=(2, 1)),
         lambda x, w: F.conv2d(x, w, padding=1),
         lambda x, w: F.conv2d(x, w[:, :3], groups=2),
         lambda x, w: F.conv2d(x[0], w),
@@ -76,6 +77,26 @@ def test_other_convolutions_stay(convolve):
     assert not count(s, OP)
 
 
+@pytest.mark.parametrize("order", [last, torch.randn], ids=["last", "first"])
+@pytest.mark.parametrize(
+    ("sizes", "strides"), [((3, 3), 3), ((2, 1), (3, 2)), ((4,), 4), ((2, 3, 3), (2, 3, 4))]
+)
+def test_patches_with_a_rest_that_no_patch_reaches(order, sizes, strides):
+    convolve = getattr(F, f"conv{len(sizes)}d")
+    inputs = order(2, 3, *[11] * len(sizes)), order(8, 3, *sizes), torch.randn(8)
+    s, _ = applied(lambda x, w, b: convolve(x, w, b, strides).relu().flatten(1), *inputs)
+    assert operations(s) == "add relu"
+
+
+def test_a_strided_shortcut_with_a_dynamic_batch():
+    inputs = last(2, 6, 7, 9), torch.randn(8, 6, 1, 1), torch.randn(8)
+    dynamic = {"x": {0: torch.export.Dim.DYNAMIC}, "w": None, "b": None}
+    s, _ = applied(lambda x, w, b: F.conv2d(x, w, b, 2), *inputs, dynamic_shapes=dynamic)
+    x = last(5, 6, 7, 9)
+    assert operations(s) == "add"
+    assert_same(s.module()(x, *inputs[1:]), F.conv2d(x, *inputs[1:], 2), rtol=1e-4, atol=1e-4)
+
+
 def test_channels_first_is_refused():
     inputs = torch.randn(2, 6, 5, 5), torch.randn(6, 6, 1, 1)
     _, step = applied(lambda x, w: F.conv2d(x, w).relu(), *inputs)
@@ -86,7 +107,7 @@ def test_channels_first_is_refused():
 @pytest.mark.parametrize(
     ("family", "config", "fused"),
     [
-        ("resnet", {"embedding_size": 16, "hidden_sizes": [64, 128], "depths": [1, 2]}, 6),
+        ("resnet", {"embedding_size": 16, "hidden_sizes": [64, 128], "depths": [1, 2]}, 8),
         ("mobilenet_v1", {"depth_multiplier": 0.25}, 13),
     ],
 )
