@@ -22,6 +22,7 @@ from fxsurgery.passes.weights.grids import Format, nearest
 LAYER = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # Llama-8B's, merged.
 FORMATS = {"int8": Format("int8"), "fp8": Format("fp8"), "int4": Format("int4", 64)}
 TARGETS = {"int8": 1.65, "fp8": 1.65, "int4": 2.1}
+PROMPTS = (128, 512, 2048)
 GIB = 2**30
 
 
@@ -60,8 +61,8 @@ def tokens() -> None:
         loops[name] = s.module(cuda_graph=True).generate
         torch.cuda.empty_cache()
         s.undo()
-    short, long = (generation.prompt_for(case._replace(prompt=length)) for length in (128, 2048))
-    runs = ((short, generation.NEW_TOKENS + 1), (short, 1), (long, 1))
+    prompts = [generation.prompt_for(case._replace(prompt=length)) for length in PROMPTS]
+    runs = [(prompts[0], generation.NEW_TOKENS + 1), *((ids, 1) for ids in prompts)]
 
     def one_round() -> dict[str, list[float]]:
         return {name: [generation.seconds(f, *run) for run in runs] for name, f in loops.items()}
@@ -69,7 +70,7 @@ def tokens() -> None:
     one_round()
     with side_by_side.alone():
         rounds = [one_round() for _ in range(generation.ROUNDS)]
-        kernel_times("int4, 9 tokens", partial(loops["int4"], short, max_new_tokens=9))
+        kernel_times("int4, 9 tokens", partial(loops["int4"], prompts[0], max_new_tokens=9))
     times = {
         name: list(map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
         for name in loops
@@ -80,10 +81,12 @@ def tokens() -> None:
             "weights": name,
             "tokens/s": generation.NEW_TOKENS / (whole - first),
             "against bf16": ratio(whole - first, base[0] - base[1], TARGETS.get(name, 0.0)),
-            "prefill of 128": ratio(first, base[1], 0.87),
-            "prefill of 2048": ratio(of_long, base[2], 0.87),
+            **{
+                f"prefill of {length}": ratio(ours, theirs, 0.87)
+                for length, ours, theirs in zip(PROMPTS, (first, *longer), base[1:], strict=True)
+            },
         }
-        for name, (whole, first, of_long) in times.items()
+        for name, (whole, first, *longer) in times.items()
     ]
     print_table("Llama-8B at batch 1", table)
 

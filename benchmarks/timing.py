@@ -7,6 +7,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -66,12 +67,21 @@ def host_milliseconds(call: Callable[[], object], repeats: int = 1) -> float:
     return 1000 * statistics.median(samples) / repeats
 
 
-def kernel_times(name: str, call: Callable[[], object]) -> None:
+def _kernels_of(call: Callable[[], object]) -> list[Any]:
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     with profiler:
         call()
         torch.cuda.synchronize()
-    events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
+    return list(profiler.key_averages())
+
+
+def busy_microseconds(call: Callable[[], object]) -> float:
+    """The time of a call's kernels alone, which no CUDA graph of it could beat."""
+    return statistics.median(sum(k.device_time_total for k in _kernels_of(call)) for _ in range(3))
+
+
+def kernel_times(name: str, call: Callable[[], object]) -> None:
+    events = sorted(_kernels_of(call), key=lambda event: -event.device_time_total)
     events = [event for event in events if event.device_time_total >= 50]
     rows = [
         {

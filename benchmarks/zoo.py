@@ -25,10 +25,11 @@ import fxsurgery as fxs
 from benchmarks import side_by_side
 from benchmarks.families import FAMILIES, HELD_OUT
 from benchmarks.models import DEVICE, replayed
-from benchmarks.timing import kernel_times, print_table, ratio, time_in_turn
+from benchmarks.timing import busy_microseconds, kernel_times, print_table, ratio, time_in_turn
 
 # Each form of optimize, with the geometric mean that it should reach.
 FORMS = {"cuda_graph": 1.0, "compile, cuda_graph": 1.25}
+BUSY = "eager, its kernels alone"
 
 
 def cast(given: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -63,8 +64,6 @@ def measure(family: str, with_kernels: bool) -> dict[str, float]:
         calls["torch.compile"]()
     with stopwatch("capture"):
         s = fxs.Surgery(model, (), given)
-    # Hugging Face's eager code may read a mask on the host, which a graph cannot record.
-    calls["captured, as a graph"] = call(s.module(cuda_graph=True))
     calls["torch.compile, as a graph"] = replayed(calls["torch.compile"])
     with stopwatch("optimize"):
         result = s.optimize(compile=True, cuda_graph=True)
@@ -81,7 +80,9 @@ def measure(family: str, with_kernels: bool) -> dict[str, float]:
         for name in (*FORMS, "torch.compile") if with_kernels else ():
             kernel_times(f"{family}: {name}", calls[name])
         times = time_in_turn(calls, rounds=10, with_host=True)
-    rows = [{"variant": name, "us": times[name], "error": f"{errors[name]:.4f}"} for name in calls]
+        # While a graph is recorded, Hugging Face's code makes masks that it otherwise spares.
+        times[BUSY], errors[BUSY] = busy_microseconds(calls["eager"]), errors["eager"]
+    rows = [{"variant": name, "us": times[name], "error": f"{errors[name]:.4f}"} for name in times]
     print_table(family, rows)
     if not all(errors[form] <= 2 * errors["eager"] for form in FORMS):
         raise SystemExit(f"{family} is wrong")
@@ -94,7 +95,7 @@ def report(times: dict[str, dict[str, float]]) -> None:
         for family, each in times.items()
     }
     rows: list[dict[str, Any]] = [
-        {"family": family, "eager, us": each["eager"], "best peer, us": best[family]}
+        {"family": family, "eager, us": each[BUSY], "best peer, us": best[family]}
         | {form: ratio(each[form], best[family], float("compile" in form)) for form in FORMS}
         for family, each in times.items()
     ]

@@ -27,6 +27,8 @@ Sizes = Sequence[Any]  # of int, or of SymInt while tracing
 # Six bfloat16 products stand for one of float32: as accurate, and on the tensor cores.
 FLOAT32_PRECISION = "bf16x6"
 
+STALE = object()
+
 _LAST_RELEASE_FOR_GLUON = (3, 9)
 _THREAD = threading.local()
 _TRACING: ContextVar[bool] = ContextVar("tracing_kernels", default=False)
@@ -126,7 +128,8 @@ def _innermost_call(launcher: Any, arguments: Sequence[Any]) -> Bound | None:
 def bind(launcher: Launcher, *tensors: Any) -> Bound | None:
     """What a launcher that has run would do with these addresses, on the current stream.
 
-    The result holds no tensor. It is None where the launcher also allocates or calls PyTorch.
+    The result holds no tensor, and returns ``STALE`` if the launcher must be called after all.
+    It is None where the launcher also calls PyTorch.
     """
     return launcher.bind(*tensors) if hasattr(launcher, "bind") else None
 
@@ -142,6 +145,32 @@ class Passing:
 
     def bind(self, *tensors: Any) -> Bound | None:
         return bind(self._launcher, *self._arrange(*tensors))
+
+
+class ThroughScratch:
+    """Launchers in turn, which take a new tensor like ``example`` before the given ones."""
+
+    def __init__(self, example: Tensor, *launchers: Launcher) -> None:
+        self._new, self._launchers = allocator(example), launchers
+
+    def __call__(self, *tensors: Any) -> None:
+        scratch = self._new()
+        for launcher in self._launchers:
+            launcher(scratch, *tensors)
+
+    def bind(self, *tensors: Any) -> Bound | None:
+        """The allocator is likely to give the same address each time."""
+        new, scratch = self._new, self._new()
+        bound = (bind(launcher, scratch, *tensors) for launcher in self._launchers)
+        launches, address = list(filter(None, bound)), scratch.data_ptr()
+
+        def launch() -> object:
+            held = new()
+            if held.data_ptr() != address or any(each() is STALE for each in launches):
+                return STALE
+            return None
+
+        return launch if len(launches) == len(self._launchers) else None
 
 
 def do_nothing(*_: Any) -> None:

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.canonical import identity_input
 from fxsurgery.ir.custom_op import CustomOp, custom_op_of
-from fxsurgery.kernels.launch import Bound, bind
+from fxsurgery.kernels.launch import STALE, Bound, bind
 from fxsurgery.ops.launching import Kernel, Prepared
 
 aten = torch.ops.aten
@@ -47,8 +47,7 @@ def make(fits, first_time, ready, stream, device, {allocators}):
         if fits({operands}):
             {allocate}
             launch = ready.get((stream(device), {addresses}))
-            if launch is not None:
-                launch()
+            if launch is not None and launch() is not STALE:
                 return {results}
             {free}
         return first_time({operands})
@@ -170,6 +169,6 @@ def _site_factory(operand_count: int, result_count: int, container: type | None)
         results=f"[{listed}]" if container is list else f"({listed},)" if container else listed,
         free=f"del {listed}" if results else "",
     )
-    namespace: dict[str, Any] = {}
+    namespace: dict[str, Any] = {"STALE": STALE}
     exec(source, namespace)
     return namespace["make"]

@@ -17,7 +17,7 @@ from ..launch import (
     Launch,
     Launcher,
     Passing,
-    allocator,
+    ThroughScratch,
     ceil_div,
     is_aligned,
     power_of_2,
@@ -133,15 +133,18 @@ def prepare(
 def _after_a_norm(
     product: Launcher, x: Tensor, normed: Tensor, place_of_x: int, norm: str, eps: float
 ) -> Launcher:
-    depth, overlap, new = int(x.shape[1]), can_overlap(x.device), allocator(normed)
+    depth, overlap = int(x.shape[1]), can_overlap(x.device)
     norming = Launch(
         norm_rows, (x.shape[0],),
         float(eps), depth, int(x.stride(0)), min(power_of_2(depth), 8192), norm, overlap,
         num_warps=8, launch_pdl=overlap,
     )  # fmt: skip
 
-    def launch(*tensors: Any) -> None:
-        norming(normed := new(), tensors[place_of_x], *tensors[-2:])
-        product(*tensors[:place_of_x], normed, *tensors[place_of_x + 1 : -2], None, None)
+    def with_normed_x(normed: Tensor, *tensors: Any) -> tuple[Any, ...]:
+        return *tensors[:place_of_x], normed, *tensors[place_of_x + 1 : -2], None, None
 
-    return launch
+    return ThroughScratch(
+        normed,
+        Passing(lambda normed, *tensors: (normed, tensors[place_of_x], *tensors[-2:]), norming),
+        Passing(with_normed_x, product),
+    )

@@ -12,7 +12,7 @@ from ..launch import (
     Launch,
     Launcher,
     Passing,
-    allocator,
+    ThroughScratch,
     can_use_gluon,
     ceil_div,
     describing,
@@ -116,13 +116,12 @@ def prepare(
     summing = _product(tile, [sums[0]], x, codes, scales, (), False, _BARE_SUMS)
     steps = [outputs[0].shape[1] * (kind == "tile") for kind in kinds]
     finishing = split_terms.finishing(sums, outputs, steps, kinds, source)
-    new_sums, first, stop = allocator(sums), len(outputs), len(outputs) + 1 + 2 * len(codes)
-
-    def launch(*tensors: Tensor) -> None:
-        summing(sums := new_sums(), *tensors[first:stop])
-        finishing(sums, *tensors[:first], *tensors[stop:])
-
-    return launch
+    first, stop = len(outputs), len(outputs) + 1 + 2 * len(codes)
+    return ThroughScratch(
+        sums,
+        Passing(lambda sums, *tensors: (sums, *tensors[first:stop]), summing),
+        Passing(lambda sums, *tensors: (sums, *tensors[:first], *tensors[stop:]), finishing),
+    )
 
 
 def _product(

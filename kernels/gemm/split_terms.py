@@ -14,7 +14,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ..decode.overlap import can_overlap
-from ..launch import FLOAT32_PRECISION, Launch, Launcher, allocator, ceil_div, multiprocessors
+from ..launch import (
+    FLOAT32_PRECISION,
+    Launch,
+    Launcher,
+    Passing,
+    ThroughScratch,
+    ceil_div,
+    multiprocessors,
+)
 from .generated import load_with
 from .matmul import load_tile, load_weight, read_input, store_output
 
@@ -111,13 +119,12 @@ def prepare(
     )  # fmt: skip
     sums = x.new_empty((shares, rows, channels), dtype=torch.float32)
     steps = [each.stride(0) if each.dim() == 2 else 0 for each in inputs]
-    new_sums, finish_sums = allocator(sums), finishing(sums, outputs, steps, kinds, source)
-
-    def launch(x: Tensor, weight: Tensor, *others: Tensor) -> None:
-        summing(sums := new_sums(), x, weight)
-        finish_sums(sums, *others)
-
-    return launch
+    finish_sums = finishing(sums, outputs, steps, kinds, source)
+    return ThroughScratch(
+        sums,
+        Passing(lambda sums, x, weight, *_: (sums, x, weight), summing),
+        Passing(lambda sums, x, weight, *others: (sums, *others), finish_sums),
+    )
 
 
 def finishing(

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 import fxsurgery as fxs
 from fxsurgery import demo, ops, passes
 from fxsurgery.ops.launching import Kernel
+from fxsurgery.passes.weights.grids import Format, nearest
 from fxsurgery.runtime.cuda_graph import recorded
 from tests.kernels.support import assert_identical, normal
 from tests.kernels.test_repeated_calls import CALLS, LAYOUTS
@@ -90,6 +91,26 @@ def test_later_calls_neither_dispatch_nor_prepare(monkeypatch):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         assert torch.equal(module(ids).cpu(), expected)
     assert not [event.name for event in profiler.events() if "fxsurgery" in event.name]
+
+
+def test_a_launch_with_scratch_is_kept_and_never_writes_where_its_scratch_was(monkeypatch):
+    x, gain, text = normal(16, 8192), normal(8192), "v1; return bf16 acc"
+    codes, scales = nearest(normal(256, 8192), Format("int4", 64))
+
+    def product(x):
+        return ops.packed_epilogue(x, [codes], [scales], [], text, "after_cast", gain)[0]
+
+    module, expected = fxs.Surgery(product, x).module(), product(x).cpu()
+    for _ in range(3):
+        module(x)
+    with monkeypatch.context() as patch:
+        patch.setattr(Kernel, "prepared", lambda *_: pytest.fail("a launch was looked up"))
+        assert torch.equal(module(x).cpu(), expected)
+    taken = []
+    for size in (8 * 16 * 256, 16 * 8192 // 2) * 4:  # Those of the sums, and of the normed rows.
+        taken.append(torch.full((size,), 7.0, device="cuda"))
+        assert torch.equal(module(x).cpu(), expected)
+    assert all((each == 7).all() for each in taken)
 
 
 def test_a_site_keeps_no_tensor_alive():
