@@ -113,6 +113,7 @@ class _Site:
         self._arguments: Any = fx.map_arg(call, places.__getitem__)
         self._only_tensors = all(map(nodes.is_tensor, self.sources))
         self._latest: tuple[Prepared | None, dict[Any, Bound]] = (None, {})
+        self._last: Prepared | None = None
         self.call = self._first_time
 
     def _first_time(self, *values: Any) -> Any:
@@ -128,7 +129,9 @@ class _Site:
         prepared, operands = kernel.prepared(args), kernel.operands(args)
         results = [new() for new in prepared.allocators]
         prepared.launcher(*results, *operands)
-        if self._only_tensors and (launch := bind(prepared.launcher, *results, *operands)):
+        # Binding costs more than a launch, and a prompt's length seldom comes twice in a row.
+        repeats, self._last = self._only_tensors and prepared is self._last, prepared
+        if repeats and (launch := bind(prepared.launcher, *results, *operands)):
             self._remember(prepared, launch, results, values)
         return prepared.packed(results)
 
