@@ -6,12 +6,13 @@ CuTeDSL reads its target from the environment once, so this cannot share a proce
 import random
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from fxsurgery.epilogue.cutedsl_printer import print_cutedsl
 from fxsurgery.epilogue.text import parse
-from fxsurgery.kernels.gemm.cutedsl.cutedsl_launch import compile_plan
+from fxsurgery.kernels.gemm.cutedsl.cutedsl_cache import load_or_compile
 from fxsurgery.kernels.gemm.cutedsl.cutedsl_plan import Signature, choose_plan
 from tests.epilogue.support import random_epilogue
 from tests.kernels.cutedsl_cases import BF16, CASES, F16, F32, every_operation
@@ -30,5 +31,8 @@ if __name__ == "__main__":
     for name, epilogue, dtype, input_dtypes in epilogues():
         stored = tuple(output.dtype for output in epilogue.outputs)
         plan = choose_plan(Signature(dtype, epilogue.gated, epilogue.kinds, input_dtypes, stored))
-        compiled = compile_plan(plan, print_cutedsl(epilogue).source)
-        Path(sys.argv[1], f"{name}.ptx").write_text(compiled.__ptx__)
+        given = plan, print_cutedsl(epilogue).source
+        Path(sys.argv[1], f"{name}.ptx").write_text(load_or_compile(*given).__ptx__)
+        with mock.patch("cutlass.cute.compile") as compiler:
+            load_or_compile(*given)
+        Path(sys.argv[1], f"{name}.compiled again").write_text(str(compiler.call_count))

@@ -22,15 +22,27 @@ from tests.kernels.cutedsl_cases import BF16, F16, F32
 
 
 @pytest.fixture(scope="module")
-def ptx(tmp_path_factory):
+def compiled(tmp_path_factory):
     if not cutedsl_launch._is_installed():
         pytest.skip("needs the extra cutedsl")
     folder, root = tmp_path_factory.mktemp("cutedsl"), str(Path(__file__).parents[2])
     paths = os.pathsep.join(filter(None, (root, os.environ.get("PYTHONPATH"))))
     settings = {"CUTE_DSL_ARCH": "sm_90a", "CUTE_DSL_KEEP_PTX": "1", "PYTHONPATH": paths}
+    settings["TRITON_CACHE_DIR"] = str(folder / "cache")
     command = [sys.executable, "-m", "tests.kernels.cutedsl_offline", str(folder)]
     subprocess.run(command, env=os.environ | settings, cwd=folder, check=True)
-    return lambda name: (folder / f"{name}.ptx").read_text()
+    return folder
+
+
+@pytest.fixture
+def ptx(compiled):
+    return lambda name: (compiled / f"{name}.ptx").read_text()
+
+
+def test_each_product_is_compiled_once_and_then_loaded_from_disk(compiled):
+    pytest.importorskip("cutlass", "4.9")
+    assert [file.read_text() for file in compiled.glob("*.compiled again")] == ["0"] * 5
+    assert len({file.read_bytes() for file in compiled.glob("cache/*/product.o")}) == 5
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,17 @@ def test_a_new_m_compiles_nothing():
     assert len(compilations) == 1
 
 
+def test_code_that_is_loaded_from_disk_runs(monkeypatch, tmp_path):
+    pytest.importorskip("cutlass", "4.9")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    text, dtype, input_dtypes = CASES["gelu"]
+    given = arguments(epilogue := parse(text), dtype, input_dtypes, 385, 1000, 328)
+    for _ in range(2):
+        cutedsl_launch._compiled.cache_clear()
+        compare(launch(epilogue, *given), epilogue, *given)
+        monkeypatch.setattr("cutlass.cute.compile", lambda *_: pytest.fail("it compiled again"))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_epilogues_at_odd_sizes(seed):
     rng = random.Random(seed)

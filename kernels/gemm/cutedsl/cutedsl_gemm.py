@@ -24,8 +24,8 @@ accumulators, and a thread finds matching elements of the two in its own registe
 M, N, K and the strides are arguments. TMA reads zeros beyond the edges and drops writes there,
 which also serves the spare block of a cluster when the number of tiles is odd.
 
-``cutedsl_subtiles`` runs the epilogue, ``cutedsl_plan`` lays out shared memory, and
-``cutedsl_launch`` compiles and launches. All keep to what CuTeDSL 4.3.5 has.
+``cutedsl_epilogue`` runs the epilogue, ``cutedsl_plan`` lays out shared memory, ``cutedsl_cache``
+compiles, and ``cutedsl_launch`` launches. All keep to what CuTeDSL 4.3.5 has.
 """
 
 # CuTeDSL gives annotations a meaning of its own, so traced functions leave most of them out.

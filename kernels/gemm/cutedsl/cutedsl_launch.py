@@ -1,4 +1,4 @@
-"""Compiles and launches the CuTeDSL product. CuTeDSL is imported only when it is needed."""
+"""Launches the CuTeDSL product. CuTeDSL is imported only when it is needed."""
 
 from __future__ import annotations
 
@@ -126,18 +126,9 @@ class _Launch:
         return lambda kept=(table, given, adapted): self.run.run_compiled_program(list(pointers))  # type: ignore[misc]
 
 
-def compile_plan(plan: Plan, source: str) -> Any:
-    """CuTeDSL's compiled function. Recent releases need no GPU for this."""
-    import cutlass
-    from cuda.bindings.driver import CUstream
-
-    from .cutedsl_gemm import launch
-
-    table = cutlass.cute.runtime.make_ptr(cutlass.Int64, 0)
-    return cutlass.cute.compile(launch, plan, load(source).epilogue, table, CUstream(0))
-
-
 @functools.cache
 def _compiled(signature: Signature, source: str, device: int) -> tuple[Plan, Any]:
+    from .cutedsl_cache import load_or_compile
+
     plan = choose_plan(signature, load(source).SMALL)
-    return plan, compile_plan(plan, source).to(device)
+    return plan, load_or_compile(plan, source).to(device)
