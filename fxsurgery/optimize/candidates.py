@@ -58,5 +58,6 @@ def candidates(lossy: bool, has_budget: bool = False) -> Iterator[Candidate]:
         )
     yield Candidate((passes.fuse_decode,), must_gain=True)
     yield Candidate((passes.fuse_rope(together=True),), must_gain=True)
-    yield Candidate((passes.fuse_epilogue,), must_gain=True, by_kind=True)
+    patches = passes.fuse_epilogue(patches=True).with_rules("patch_epilogue")
+    yield Candidate((passes.fuse_epilogue, patches), must_gain=True, by_kind=True)
     yield Candidate((passes.cleanup,))

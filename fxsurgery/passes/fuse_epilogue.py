@@ -58,10 +58,11 @@ def end_of_epilogue(at: Cursor) -> None:
 
 
 @make_pass
-def fuse_epilogue(backend: str = "auto") -> list[Rule]:
+def fuse_epilogue(backend: str = "auto", patches: bool = False) -> list[Rule]:
     """Fuse the pointwise work after each matrix product into it, gated activations included.
 
     ``backend`` is ``"triton"``, ``"cutedsl"``, or ``"auto"`` for the faster of those that can run.
+    With ``patches``, a convolution whose patches do not overlap, as ViT's, is a product too.
     """
     if backend not in BACKENDS:
         raise RuleError(f"backend={backend!r} must be one of {', '.join(map(repr, BACKENDS))}.")
@@ -78,4 +79,5 @@ def fuse_epilogue(backend: str = "auto") -> list[Rule]:
         options = backend, first.fast_accum, may_store
         return at.replace(fused, *operands(fusion), *options, outputs=list(fusion.stored))
 
-    return [linear_epilogue, convolution_rule(backend), end_of_epilogue]
+    convolutions = (convolution_rule(backend, each) for each in (False, True)[: 1 + bool(patches)])
+    return [linear_epilogue, *convolutions, end_of_epilogue]

@@ -23,21 +23,20 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 _MOST_NODES = 24
 
 
-def convolution_rule(backend: str) -> Rule:
-    @rule(root=_CONVOLUTIONS)
+def convolution_rule(backend: str, of_patches: bool) -> Rule:
+    """For patches of several positions, which must be copied into rows, or else of one."""
+
+    @rule(root=_CONVOLUTIONS, name="patch_epilogue" if of_patches else "convolution_epilogue")
     def convolution_epilogue(at: Cursor) -> Proposal | None:
         """A convolution of separate patches, and the pointwise work after it with one result."""
         x, weight, bias = (at.args[name] for name in ("input", "weight", "bias"))
-        if not _is_a_product(at, at.node):
+        if not _is_a_product(at, at.node) or of_patches == _has_size_1(at.value(weight)):
             return None
         region = _region(at)
         if len(region) == 1 and bias is None:
             return None
-        is_pointwise_kernel = all(known(size == 1) for size in at.value(weight).shape[2:])
-        require(
-            _is_channels_last(at, x) or not is_pointwise_kernel,
-            f"{x.name} is not channels-last, so it would be copied",
-        )
+        in_place = of_patches or _is_channels_last(at, x)
+        require(in_place, f"{x.name} is not channels-last, so it would be copied")
         captured = {"bias": bias}
 
         def leaf(node: Node, builder: Builder) -> Term | None:
@@ -75,7 +74,7 @@ def _product(
 def _factors(x: Tensor, weight: Tensor, strides: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Each patch as a row, with its terms in the order in which the weight lies in memory."""
     sizes, rank = weight.shape[2:], x.dim()
-    if all(known(size == 1) for size in sizes):
+    if _has_size_1(weight):
         x = x[(slice(None),) * 2 + tuple(slice(None, None, stride) for stride in strides)]
         return x.movedim(1, -1), weight.flatten(1)
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True), 2):
@@ -83,6 +82,10 @@ def _factors(x: Tensor, weight: Tensor, strides: Sequence[int]) -> tuple[Tensor,
     if known(weight.stride(1) == 1):
         return x.movedim(1, -1).flatten(rank - 1), weight.movedim(1, -1).flatten(1)
     return x.movedim(1, rank - 1).flatten(rank - 1), weight.flatten(1)
+
+
+def _has_size_1(weight: Tensor) -> bool:
+    return all(known(size == 1) for size in weight.shape[2:])
 
 
 def _strides(args: Mapping[str, Any]) -> list[int]:
@@ -97,7 +100,7 @@ def _is_a_product(at: Cursor, node: Node) -> bool:
     weight = at.value(args["weight"])
     sizes, padding = weight.shape[2:], args["padding"]
     if isinstance(padding, str):
-        is_unpadded = padding == "valid" or all(known(size == 1) for size in sizes)
+        is_unpadded = padding == "valid" or _has_size_1(weight)
     else:
         is_unpadded = not any(padding)
     is_batched = at.value(args["input"]).dim() == weight.dim()

@@ -111,7 +111,9 @@ def heads_in_place(at: Cursor) -> Proposal | None:
     if value.dim() != 4 or at.graph.writes or nodes.dense_order(value) == (0, 1, 2, 3):
         return None
     *steps, last = value.stride()
-    in_lines = known(last == 1) and all(known(step > 0) and known(step % 8 == 0) for step in steps)
+    # PyTorch's own kernels load 16 bytes at a time.
+    in_lines = known(last == 1) and known(value.storage_offset() % 8 == 0)
+    in_lines = in_lines and all(known(step > 0) and known(step % 8 == 0) for step in steps)
     is_for_heads = bool(readers) and all(
         each.target in _CALLS and at.node in each.args[:3] for each in readers
     )

@@ -274,15 +274,17 @@ def test_a_softmax_that_is_no_attention_is_nothing_to_do():
 
 
 @pytest.mark.parametrize(
-    ("width", "also_read", "copies"), [(32, False, 0), (32, True, 1), (12, False, 3)]
+    ("start", "width", "also_read", "copies"),
+    [(8, 32, False, 0), (0, 32, True, 1), (0, 12, False, 3), (1, 32, False, 3)],
 )
-def test_heads_are_not_copied_for_attention_alone(width, also_read, copies):
+def test_heads_are_not_copied_for_attention_alone(start, width, also_read, copies):
     def attend(*projected):
-        heads = [x.unflatten(-1, (2, -1)).transpose(1, 2).contiguous() for x in projected]
+        parts = (x[..., start : start + width].unflatten(-1, (2, -1)) for x in projected)
+        heads = [x.transpose(1, 2).contiguous() for x in parts]
         out = F.scaled_dot_product_attention(*heads).view(-1)
         return out + heads[0].view(-1) if also_read else out
 
-    inputs = tuple(torch.randn(3, 2, 5, width))
+    inputs = tuple(torch.randn(3, 2, 5, 40))
     s = fxs.Surgery(attend, inputs)
     s.apply(passes.simplify_attention)
     (call,) = s.select("scaled_dot_product_attention")

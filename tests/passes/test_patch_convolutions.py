@@ -17,7 +17,7 @@ def last(*shape):
 
 def applied(function, *inputs, **options):
     s = fxs.Surgery(function, inputs, **options)
-    step = s.apply(passes.fuse_epilogue)
+    step = s.apply(passes.fuse_epilogue(patches=True))
     found, expected = s.module()(*inputs), function(*inputs)
     assert_same(found, expected, rtol=1e-4, atol=1e-4)
     assert s.verify().ok
@@ -86,6 +86,16 @@ def test_patches_with_a_rest_that_no_patch_reaches(order, sizes, strides):
     inputs = order(2, 3, *[11] * len(sizes)), order(8, 3, *sizes), torch.randn(8)
     s, _ = applied(lambda x, w, b: convolve(x, w, b, strides).relu().flatten(1), *inputs)
     assert operations(s) == "add relu"
+
+
+def test_patches_are_taken_on_request_and_replay_and_ship(tmp_path):
+    model, x = torch.nn.Conv2d(3, 8, 4, 4).eval(), torch.randn(2, 3, 8, 8)
+    s, other = fxs.Surgery(model, x), fxs.Surgery(model, x)
+    assert not s.find(passes.fuse_epilogue)
+    s.apply(passes.fuse_epilogue(patches=True).with_rules("patch_epilogue"))
+    other.replay(fxs.Recipe.from_json(s.recipe.to_json()))
+    assert count(other, OP) == 1
+    assert_same(fxs.Surgery(other.save(tmp_path / "m.pt2")).module()(x), model(x))
 
 
 def test_a_strided_shortcut_with_a_dynamic_batch():
