@@ -161,6 +161,10 @@ def dense_order(value: Any) -> tuple[int, ...] | None:
         if strides[axis] != step:
             return None
         step *= sizes[axis]
+    channels_last = (0, *range(2, len(sizes)), 1)
+    # oneDNN miscomputes such a weight unless its axes of size 1 have the usual strides too.
+    if ordered != long and ordered == [axis for axis in channels_last if axis in long]:
+        return channels_last
     places = dict(zip(long, ordered, strict=True))
     return tuple(places.get(axis, axis) for axis in range(len(sizes)))
 

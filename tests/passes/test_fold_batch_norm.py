@@ -138,3 +138,15 @@ def test_a_channels_last_resnet_stays_so(dtype):
     weights = (node.args[1].meta["val"] for node in s.select("conv2d"))
     assert all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights)
     s.verify().raise_if_failed(strict=True)
+
+
+@pytest.mark.parametrize("kernel", [(1, 7), (7, 1), (1, 3, 3)], ids=str)
+def test_a_flat_grouped_kernel_that_is_channels_last(kernel):
+    rank = len(kernel)
+    layout = torch.channels_last if rank == 2 else torch.channels_last_3d
+    layers = getattr(nn, f"Conv{rank}d")(16, 16, kernel, groups=2), getattr(nn, f"BatchNorm{rank}d")
+    model = nn.Sequential(layers[0], layers[1](16)).eval().to(memory_format=layout)
+    x = torch.randn(2, 16, *[12] * rank).contiguous(memory_format=layout)
+    s = fxs.Surgery(model, (x,))
+    assert s.apply(passes.fold_batch_norm).matches
+    torch.testing.assert_close(s.module()(x), model(x))

@@ -70,6 +70,13 @@ def test_a_module_gives_one_result_inside_and_outside_autocast():
     assert_same(narrow(x), expected, rtol=0, atol=0)
 
 
+def test_an_input_that_is_copied_to_channels_last_gets_its_usual_strides():
+    given = torch.randn(2, 16, 12, 12), torch.randn(16, 8, 1, 7)
+    examples = tuple(each.contiguous(memory_format=torch.channels_last) for each in given)
+    s = fxs.Surgery(lambda x, weight: torch.conv2d(x, weight, groups=2), examples)
+    torch.testing.assert_close(s.module()(*given), torch.conv2d(*examples, groups=2))
+
+
 def test_tracers_see_our_operators():
     model, (ids,) = demo.tiny_llama(1, torch.float32)
     s = fxs.Surgery(model, (ids,))
