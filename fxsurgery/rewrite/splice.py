@@ -317,6 +317,8 @@ def _follows_its_input(node: Node) -> bool:
 def _lies_otherwise(old: Any, new: Any, reader: Node) -> bool:
     if nodes.layout_of(old) != nodes.layout_of(new):
         return True
+    if isinstance(old, shims.SYMBOLIC):  # It follows from an offset, whose symbol may be gone.
+        return bool(shims.expression(old) != shims.expression(new))
     if not (nodes.reads_storage_offset(reader) and isinstance(old, torch.Tensor)):
         return False
     return bool(shims.expression(old.storage_offset()) != shims.expression(new.storage_offset()))
@@ -326,8 +328,10 @@ def _needs_its_layout(node: Node) -> bool:
     op = nodes.unwrap(node.target)
     if op is operator.getitem or is_built_in_call(node):
         return False
-    if not isinstance(op, OpOverload) or "unbacked_bindings" in node.meta:
+    if "unbacked_bindings" in node.meta:
         return True
+    if not isinstance(op, OpOverload):
+        return not isinstance(nodes.value_of(node), shims.SYMBOLIC)  # Arithmetic on sizes.
     if op.namespace not in ("aten", "prims", "dim_order_ops"):
         return True
     name = nodes.operator_name(op)

@@ -104,3 +104,17 @@ def test_the_work_on_a_chain_of_views_follows_its_length(shapes, monkeypatch):
         return asked.call_count
 
     assert questions(40) < 2.1 * questions(20)
+
+
+def test_a_file_opens_after_a_slice_with_an_unknown_offset_is_gone(tmp_path):
+    def model(x, start):
+        kept = x[start.item() :]
+        torch._check(kept.shape[0] == x.shape[0])
+        return kept[:, 2:].sin()
+
+    given = X, torch.tensor(0)
+    s = fxs.Surgery(model, given)
+    assert count(s, "sym_storage_offset")
+    s.apply(cleanup)
+    assert count(s, "slice") == 1
+    assert torch.equal(fxs.Surgery(s.save(tmp_path / "m.pt2")).module()(*given), model(*given))
