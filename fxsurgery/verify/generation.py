@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxsurgery.capture.generation import longest_sequence, random_tokens
 from fxsurgery.capture.state import undone_afterwards
@@ -14,11 +17,14 @@ from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.generation import CACHE, ENCODE, POSITION, SLOTS
 from fxsurgery.runtime.decoding import Decoder
 from fxsurgery.runtime.module import ProgramModule
+from fxsurgery.verify.noise import perturbed
 
 _PROMPT, _STEPS = 11, 5
 # Two right runs in half precision differ by a few percent in a deep model with random weights.
+# Between these two errors, what rounding does to the model at hand decides.
+_HARMLESS = {torch.bfloat16: 0.02, torch.float16: 0.0025}
 _MOST_ERROR = {torch.bfloat16: 0.25, torch.float16: 0.05}
-_MOST_ERROR_OTHERWISE = 2e-3
+_HARMLESS_OTHERWISE, _TIMES_ROUNDING = 2e-3, 3.0
 _CONSPICUOUS = 3e4  # It shows among thousands of values, and float16 holds it.
 
 
@@ -36,6 +42,7 @@ class Text(NamedTuple):
         return torch.stack([first, *later], 1)
 
 
+@torch.no_grad()
 def check_against_model(bundle: Bundle, model: Any) -> None:
     """Refuse a capture whose steps do not give what the model gives for the whole text at once."""
     if model.device.type == "meta":
@@ -47,18 +54,41 @@ def check_against_model(bundle: Bundle, model: Any) -> None:
     text = Text(ids, torch.ones_like(ids), max(length - _STEPS, length // 2), source)
     given = dict(zip((generation.input_name, "attention_mask"), source, strict=False))
     given["decoder_input_ids" if source else "input_ids"] = ids
-    with torch.no_grad():
+
+    def at_once() -> Any:
         with undone_afterwards(model, model.device):
-            expected = model(**given, use_cache=False).logits[:, text.prompt - 1 :]
-        found = text.logits(ProgramModule(bundle)._decoder())
-    if error := _difference(found, expected, model.dtype):
+            return model(**given, use_cache=False).logits[:, text.prompt - 1 :]
+
+    expected, found = at_once(), text.logits(ProgramModule(bundle)._decoder())
+    error, most = _difference(found, expected, model.dtype), 0.0
+    if error and model.dtype in _MOST_ERROR:
+        with _rounding_otherwise(model):
+            rounding = _distance(at_once(), expected, model.dtype)
+        most = min(_MOST_ERROR[model.dtype], _TIMES_ROUNDING * rounding)
+    if not error <= most:
         raise CaptureError(
             f"Token by token, the capture of {bundle.first.name} gives logits that differ by "
             f"{error:.1%} from the model's own. The model keeps something of its past outside its "
-            "cache, or reads the cache's size. Surgery(model, inputs) captures it without a cache."
+            "cache, or reads the cache's size. If its attention has a window, try a max_length "
+            "within that. Surgery(model, inputs) captures it without a cache."
         )
-    with torch.no_grad():
-        _check_windows(bundle, model, ids[:, :1])
+    _check_windows(bundle, model, ids[:, :1])
+
+
+@contextmanager
+def _rounding_otherwise(model: nn.Module) -> Iterator[None]:
+    """The result of each innermost module moves by about a step of its dtype."""
+    seeds = itertools.count()
+
+    def moved(_: nn.Module, args: Any, result: Any) -> Any:
+        is_rounded = isinstance(result, Tensor) and result.dtype in _MOST_ERROR
+        return perturbed(result, next(seeds), slack=2.0).to(result.dtype) if is_rounded else None
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if next(module.children(), None) is None:
+                stack.enter_context(module.register_forward_hook(moved))
+        yield
 
 
 def _check_windows(bundle: Bundle, model: Any, token: Tensor) -> None:
@@ -85,9 +115,13 @@ def _check_windows(bundle: Bundle, model: Any, token: Tensor) -> None:
             )
 
 
-def _difference(found: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
-    """The relative error of some logits if it is more than rounding, and otherwise 0."""
+def _distance(found: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
     errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
     # In half precision a router may choose another expert for a token here and there.
-    error = float(errors.median() if dtype in _MOST_ERROR else errors.max())
-    return 0.0 if error <= _MOST_ERROR.get(dtype, _MOST_ERROR_OTHERWISE) else error
+    return float(errors.median() if dtype in _MOST_ERROR else errors.max())
+
+
+def _difference(found: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """The relative error of some logits, or 0 if it is harmless."""
+    error = _distance(found, expected, dtype)
+    return 0.0 if error <= _HARMLESS.get(dtype, _HARMLESS_OTHERWISE) else error

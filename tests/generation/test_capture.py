@@ -78,6 +78,14 @@ def test_a_past_that_is_not_in_the_cache_is_refused():
         fxs.Surgery.for_generation(model, 16)
 
 
+def test_a_window_that_hangs_on_the_caches_end_is_refused_in_half_precision_too():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "hidden_size": 64, "num_layers": 1, "num_heads": 4}
+    config = hf.GPTNeoConfig(attention_types=[[["local"], 1]], window_size=30, **sizes)
+    with pytest.raises(fxs.CaptureError, match="try a max_length within"):
+        fxs.Surgery.for_generation(hf.GPTNeoForCausalLM(config).bfloat16().eval(), 32)
+
+
 @pytest.mark.parametrize(
     ("make", "options", "says"),
     [
