@@ -31,6 +31,11 @@ _Manifest = tuple[list[str], Generation | None]
 _OPERATOR = re.compile(r'"(?:target|as_operator)": ?"torch\.ops\.(\w+)\.(\w+)\.')
 _SPEC = re.compile(r'"(in|out)_spec": ?("(?:[^"\\]|\\.)*")')
 _NAMES = re.compile(r'\["\w+"(, "\w+")*\]')
+EXPERTS_OPERATOR, EXPERTS_MODULE = "grouped_mm_fallback", "transformers.integrations.moe"
+_OF_HUGGING_FACE = (
+    (*["transformers.modeling_outputs"] * 2, "returns a Hugging Face output class"),
+    (f"transformers.{EXPERTS_OPERATOR}", EXPERTS_MODULE, "calls Hugging Face's grouped product"),
+)
 # What reading a damaged archive, or the JSON and pickles in it, may raise.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SyntaxError),
@@ -166,13 +171,12 @@ def _manifest(path: str | os.PathLike[str], archive: zipfile.ZipFile) -> _Manife
 
 
 def _require_known(path: str | os.PathLike[str], graph_text: str) -> None:
-    if "transformers.modeling_outputs" in graph_text:
+    for mention, module, what in _OF_HUGGING_FACE:
         try:
-            import_module("transformers.modeling_outputs")
+            if mention in graph_text:
+                import_module(module)
         except ImportError as error:
-            raise CaptureError(
-                f"{path} returns a Hugging Face output class. Install transformers to open it."
-            ) from error
+            raise CaptureError(f"{path} {what}. Install transformers to open it.") from error
     missing = sorted(
         f"{namespace}::{name}"
         for namespace, name in set(_OPERATOR.findall(graph_text))

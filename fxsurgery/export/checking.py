@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import OutputKind
 
+from fxsurgery.capture.pt2 import EXPERTS_MODULE, EXPERTS_OPERATOR
 from fxsurgery.errors import ExportError
 from fxsurgery.export import portable as inlining
 from fxsurgery.export.preparing import example_call, require_plain_inputs
@@ -30,6 +31,7 @@ from fxsurgery.verify.unrounded import Unrounded, rounds_activations
 _RUNNER = Path(__file__).with_name("fresh_process.py")
 _TIMES_OWN_LOSS = 2.0
 _COMPILED = ("pte", "aoti", "onnx")
+_OF_EXPERTS = f"transformers::{EXPERTS_OPERATOR}"
 
 
 class CheckFailed(ExportError):
@@ -45,6 +47,8 @@ def require_checkable(program: Program, kind: str, *, portable: bool) -> None:
         absent = inlining.foreign_operators(program)
         if kind != "aoti":
             absent += inlining.users_kernels(program)
+        if kind == "pt2":
+            absent = [name for name in absent if name != _OF_EXPERTS]
         if absent:
             raise ExportError(
                 f"A fresh process would not know {', '.join(absent)}. Turn the check off, "
@@ -102,12 +106,14 @@ def _run_entries(bundle: Bundle, runner: running.Runner, rounds: int) -> dict[st
 
 
 def _run_file(bundle: Bundle, path: Path, kind: str, rounds: int, *, alone: bool) -> list[Any]:
+    has_experts = any(_OF_EXPERTS in inlining.foreign_operators(each) for each in bundle.values())
     task = {
         "kind": kind,
         "path": str(path),
         "inputs": {entry: example_call(program) for entry, program in bundle.items()},
         "rounds": rounds,
         "alone": alone,
+        "imports": [] if alone else ["fxsurgery", *[EXPERTS_MODULE] * has_experts],
         "written_inputs": {
             entry: sum(name not in program.weights for name in program.written.values())
             for entry, program in bundle.items()

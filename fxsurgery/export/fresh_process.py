@@ -75,8 +75,8 @@ def load(task: dict[str, Any]) -> dict[str, Callable[..., Any]]:
         return {entries[0]: torch._inductor.aoti_load_package(path)}
     if kind == "source":
         return {entries[0]: runpy.run_path(path)["Model"]()}
-    if not task["alone"]:
-        importlib.import_module("fxsurgery")
+    for module in task["imports"]:
+        importlib.import_module(module)
     if len(entries) > 1:
         return load_entries(path, entries)
     return {entries[0]: torch.export.load(path).module()}

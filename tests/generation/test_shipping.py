@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,14 @@ def test_a_pt2_generates_when_it_is_opened_again(tmp_path, family, portable):
     module = fxs.Surgery(s.save(tmp_path / "m.pt2", portable=portable)).module()
     assert_generates_alike(module, model, prompts(2, 5, padding=(1,)))
     assert_generates_alike(module, model, prompts(1, 1), num_beams=2)
+
+
+def test_unfused_experts_open_in_a_fresh_process(tmp_path):
+    s = fxs.Surgery(small("qwen3_moe", num_hidden_layers=1), (prompts(1, 4)["input_ids"],))
+    assert s.select("transformers.grouped_mm_fallback")
+    path = s.save(tmp_path / "m.pt2", check=True)
+    opening = "import sys, fxsurgery; fxsurgery.Surgery(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", opening, path], check=True)
 
 
 def test_the_stored_file_gives_the_text_that_it_gave_when_it_was_written():
