@@ -114,15 +114,33 @@ def _described(model: Any, max_length: int, batch: int) -> Generation:
     known = (
         c.__name__ for c in type(model).__mro__ if c.__module__.startswith("transformers.models")
     )
-    settings = (model.config, model.generation_config)
-    config, generation_config = (
-        json.loads(json.dumps(each.to_dict(), default=str)) for each in settings
-    )
+    config = json.loads(json.dumps(model.config.to_dict(), default=str))
     config.pop("_name_or_path", None)  # It may be a folder of this machine.
     model_class = next(known, None) if own else None
-    return Generation(
-        max_length, batch, model.main_input_name, model_class, config, generation_config
-    )
+    settings = _settings_of(model.generation_config)
+    return Generation(max_length, batch, model.main_input_name, model_class, config, settings)
+
+
+def _settings_of(generation_config: Any) -> dict[str, Any]:
+    """As JSON, for a file. How to compile or batch the model does not concern its capture."""
+    settings = generation_config.to_dict()
+    for name in ("compile_config", "continuous_batching_config"):
+        settings.pop(name, None)
+    if isinstance(biases := settings.get("sequence_bias"), dict):
+        settings["sequence_bias"] = list(biases.items())
+    for name, value in settings.items():
+        try:
+            settings[name] = json.loads(json.dumps(value, default=_as_data))
+        except (TypeError, AttributeError) as error:
+            raise CaptureError(
+                f"generation_config.{name} is {value!r:.60}, which a file cannot hold. Set it to "
+                "None, and pass it to generate."
+            ) from error
+    return dict(settings)
+
+
+def _as_data(value: Any) -> Any:
+    return value.to_dict() if hasattr(value, "to_dict") else value.tolist()
 
 
 def _examples(

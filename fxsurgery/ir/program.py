@@ -284,7 +284,10 @@ class Program:
         fresh = {} if fresh is None else fresh
         for weight in self.weights.values():
             if isinstance(weight, torch.Tensor) and id(weight) not in fresh:
-                data = weight.detach().clone() if id(weight) in written else weight.detach()
+                data = weight.detach()
+                if id(weight) in written:
+                    with torch.inference_mode(False):  # Or it could be written only in that mode.
+                        data = data.clone()
                 if isinstance(weight, torch.nn.Parameter):
                     data = torch.nn.Parameter(data, weight.requires_grad)
                 fresh[id(weight)] = data

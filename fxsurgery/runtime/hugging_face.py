@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -46,9 +47,10 @@ def generator_for(generation: Generation) -> Any:
     with torch.device("meta"):
         generator = _generator_class(own or None)(given)
     generator.main_input_name = generation.input_name
-    generator.generation_config = transformers.GenerationConfig.from_dict(
-        {**generation.generation_config, "_from_model_config": False}
-    )
+    settings = {**generation.generation_config, "_from_model_config": False}
+    if biases := settings.get("sequence_bias"):  # As a list, it could not name token 0.
+        settings["sequence_bias"] = {tuple(tokens): bias for tokens, bias in biases}
+    generator.generation_config = transformers.GenerationConfig.from_dict(copy.deepcopy(settings))
     generator.lock = threading.Lock()
     return generator.eval()
 
@@ -137,6 +139,17 @@ class _Generator:
         logits = decoder.step(ids[:, -1]) if decoder.length else decoder.start(ids, mask, source)
         logits = job.from_first_rank(logits) if decoder.is_share else logits
         return ModelOutput({"logits": logits.unsqueeze(1), _CACHE: running})
+
+    def _validate_model_kwargs(self, given: dict[str, Any]) -> None:
+        """Hugging Face's check would pass some that no entry reads, and call the others typos."""
+        taken = {*inspect.signature(self.forward).parameters, "logits_to_keep"}
+        if unread := [
+            name for name, value in given.items() if _is_set(value) and name not in taken
+        ]:
+            raise SurgeryError(
+                f"{unread[0]} is no option of generate, and the captured entries take only tokens "
+                "and their mask. Check its spelling, leave it out, or use the model itself."
+            )
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         return {**kwargs, "decoder_" * self.config.is_encoder_decoder + "input_ids": input_ids}

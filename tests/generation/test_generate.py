@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import fxsurgery as fxs
-from tests.generation.models import prompts
+from tests.generation.models import prompts, small
 from tests.generation.support import MAX_LENGTH, assert_generates_alike, captured
 
 
@@ -108,6 +108,27 @@ def test_the_generation_config_is_the_modules_own(module, model):
     assert model.generation_config.max_new_tokens is None
 
 
+def test_settings_that_json_lacks_come_through_a_file(tmp_path):
+    model = small("llama", num_hidden_layers=1)
+    model.generation_config.update(
+        watermarking_config=hf.WatermarkingConfig(bias=5.0),
+        compile_config=hf.CompileConfig(),
+        sequence_bias={(0,): 1.0, (7, 7): -torch.inf, (7,): 4.0},
+    )
+    path = fxs.Surgery.for_generation(model, MAX_LENGTH).save(tmp_path / "m.pt2")
+    assert_generates_alike(fxs.Surgery(path).module(), model, prompts(1, 4), logits_to_keep=1)
+    model.generation_config.suppress_tokens = {5}
+    with pytest.raises(fxs.CaptureError, match=r"suppress_tokens is \{5\}, which a file"):
+        fxs.Surgery.for_generation(model, MAX_LENGTH)
+
+
+def test_a_module_from_inference_mode_generates_outside_it():
+    model, s = captured()
+    with torch.inference_mode():
+        module = s.module()
+    assert_generates_alike(module, model, prompts(1, 4))
+
+
 @pytest.mark.parametrize(
     ("given", "options", "says"),
     [
@@ -117,6 +138,8 @@ def test_the_generation_config_is_the_modules_own(module, model):
         (prompts(1, 4), {"past_key_values": hf.DynamicCache()}, "past_key_values"),
         (prompts(1, 4), {"prompt_lookup_num_tokens": 2}, "assisted generation"),
         (prompts(1, 4), {"output_attentions": True}, "output_attentions"),
+        (prompts(1, 4), {"token_type_ids": torch.ones(1, 4)}, "token_type_ids is no option"),
+        (prompts(1, 4), {"output_router_logits": True}, "output_router_logits is no option"),
     ],
 )
 def test_what_does_not_fit_is_refused_before_anything_runs(module, given, options, says):
