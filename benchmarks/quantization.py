@@ -101,14 +101,14 @@ def report(title: str, model: nn.Module, other: Any, judged: dict[str, Any], *no
 
 def formats(model: nn.Module, head: str, calibration: list[Any], judged: dict[str, Any]) -> None:
     original = fxs.Surgery(model, (calibration[0],)).program
-    for to, data in (("int8", None), ("fp8", None), ("int4", None), ("int4", calibration)):
+    of_int4 = (("int4", data, rotate) for rotate in (False, True) for data in (None, calibration))
+    for to, data, rotate in (("int8", None, False), ("fp8", None, False), *of_int4):
         s, started = fxs.Surgery(original), time.process_time()
-        s.apply(passes.quantize_weights(to=to, calibration=data, skip=head))
+        s.apply(passes.quantize_weights(to=to, calibration=data, skip=head, rotate=rotate))
         seconds = f"{time.process_time() - started:.0f} s of CPU time"
         size = f"{bytes_a_weight(s, model, model.get_submodule(head)):.3f} bytes a weight"
-        report(
-            f"{to}, {'calibrated' if data else 'nearest'}", model, s.module(), judged, size, seconds
-        )
+        title = f"{to}, {'calibrated' if data else 'nearest'}{', rotated' * rotate}"
+        report(title, model, s.module(), judged, size, seconds)
 
 
 def of_text(name: str) -> None:

@@ -66,6 +66,8 @@ def _stored(part: Step, site: Site) -> tuple[list[Packed], bool]:
         return [Packed(codes, scales[:, None, None])], True
     if site.match.rule.fitter is None:
         raise _cannot(site, "it holds quantised weights alone")
+    if ops.hadamard in calls:
+        raise _cannot(site, "its input is rotated")
     if not (named := calls.get(ops.packed_linear) or calls.get(ops.packed_epilogue)):
         raise _cannot(site, "it has no form for a stack of experts")
     both = (nodes.operands([named[key]], {}) for key in ("codes", "scales"))

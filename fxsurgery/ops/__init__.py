@@ -1,6 +1,7 @@
 """The custom operators. Importing this registers them, and does not import Triton."""
 
 from fxsurgery.ops.band_attention import structured_attention
+from fxsurgery.ops.butterflies import hadamard
 from fxsurgery.ops.epilogue import linear_epilogue
 from fxsurgery.ops.few_rows import decode_linear
 from fxsurgery.ops.gating import gated, gated_quantize
@@ -41,6 +42,7 @@ __all__ = [
     "gated",
     "gated_quantize",
     "group_norm_silu",
+    "hadamard",
     "layer_norm",
     "linear_epilogue",
     "modulated_layer_norm",

@@ -22,10 +22,11 @@ MOST_ROWS, MOST_WEIGHTS = 16, 3
 Norm = Literal["none", "layer", Gain]
 
 
-def normed(x: Tensor, norm: Any, gain: Any, shift: Any, eps: Any) -> Any:
-    if norm == "layer":
-        return layer_norm.reference(x, gain, shift, eps)
-    return x if norm == "none" else rms_norm.reference(x, gain, eps, norm)
+def normed(x: Tensor, norm: Any, gain: Any, shift: Any, eps: Any, fused: bool = False) -> Any:
+    if norm == "none":
+        return x
+    op, last = (layer_norm, (shift, eps)) if norm == "layer" else (rms_norm, (eps, norm))
+    return (op if fused else op.reference)(x, gain, *last)
 
 
 def _reference(

@@ -17,6 +17,7 @@ from fxsurgery.passes.weights.choices import Choices, large_weights_read_by, wei
 from fxsurgery.passes.weights.fitting import WeightFitter
 from fxsurgery.passes.weights.grids import Format
 from fxsurgery.passes.weights.products import Matrix, Product, is_product, read_product
+from fxsurgery.passes.weights.rotation import with_rotated_input
 from fxsurgery.rewrite import Cursor, Proposal, Rule, make_pass, precomputed, refuse, require, rule
 from fxsurgery.rewrite.rules import DEFAULT_BUDGET_DB
 
@@ -45,7 +46,8 @@ def _proposal(at: Cursor, product: Product, format: Format) -> Proposal:
         require(weight.is_floating_point() and weight.numel(), f"{name} holds no real numbers")
         finite = weight.is_meta or all(math.isfinite(end) for end in weight.aminmax())
         require(finite, f"{name} holds NaN or infinity")
-    return at.replace(_quantised, product.rebuild, product.matrices, format, **product.operands)
+    given = with_rotated_input(product, format.block).rebuild, product.matrices, format
+    return at.replace(_quantised, *given, share=format.block is not None, **product.operands)
 
 
 def quantising_rule(
@@ -84,14 +86,16 @@ def quantize_weights(
     calibration: Any = None,
     skip: str | Sequence[str] = (),
     routers: bool = False,
+    rotate: bool = False,
 ) -> list[Rule]:
     """Store the weights of linears and experts as int4, int8 or FP8. Lossy.
 
     ``to`` may map names to formats. ``group`` terms share a scale: 32, 64, 128, or None for a
     channel; by default 64 for int4 and a channel otherwise. With ``calibration``, batches as
     ``inputs=`` takes them, GPTQ fits the codes. ``skip`` names modules or weights, as globs.
+    ``rotate`` applies a Hadamard transform to weights and inputs: less loss, but more launches.
     """
-    choices = Choices(to, group, skip, routers)
+    choices = Choices(to, group, skip, routers, rotate)
     fitter = WeightFitter(choices, calibration)
     used = [each for each in CODES if any(each == f.to for f in choices.formats.values())]
     return [*(quantising_rule(f"to_{each}", each, choices, fitter) for each in used), weight_left]

@@ -78,6 +78,11 @@ def test_group_norm_loads_16_bytes_of_channels_at_a_time():
     assert all("ld.global.v4" in launch for launch in ptx.split(".entry")[1:])
 
 
+def test_hadamard_moves_16_bytes_at_a_time():
+    ptx = ptx_of(ops.hadamard, empty(9, 4096), 128)
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+
+
 @pytest.mark.parametrize(("dtype", "capability"), [(torch.float8_e4m3fn, 89), (torch.int8, 80)])
 def test_scaled_linear_uses_tensor_cores_before_hopper(dtype, capability):
     codes, scale = empty(64, 64, dtype=dtype), torch.ones(())

@@ -265,3 +265,20 @@ def test_group_norm_silu_keeps_nan_within_its_group():
 def test_group_norm_silu_at_the_sizes_of_diffusion_models(shape, layout):
     x = normal(*shape).contiguous(memory_format=layout)
     check(ops.group_norm_silu, x, *normal(2, shape[1]), 32, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [((3, 7, 384), 128), ((37, 80), 16), ((6,), 2), ((0, 64), 64), ((5, 0), 4)],
+    ids=str,
+)
+def test_hadamard(shape, block, dtype):
+    check(ops.hadamard, normal(*shape, dtype=dtype), block)
+
+
+def test_hadamard_takes_any_strides_and_keeps_nan_within_its_block():
+    x = normal(96, 9, 3)
+    x[40, 1, 1] = torch.nan
+    for view in (x[..., 1].t(), x.permute(2, 1, 0)[1:, 1::2], x[32:64, 1, 1].expand(1, 32)):
+        assert check(ops.hadamard, view, 32).isnan().sum() == 32

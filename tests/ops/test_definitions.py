@@ -69,6 +69,7 @@ def examples(batch=3, length=5):
         "add_layer_norm": (rows(), rows(), gain, gain + 1, 1e-5),
         "modulated_layer_norm": (rows(), *[torch.randn(batch, 1, 128) for _ in "ab"], 1e-5),
         "group_norm_silu": (rows().mT, gain, gain + 1, 4, 1e-5),
+        "hadamard": (rows(), 32),
         "structured_attention": (
             heads(4),
             heads(2),

@@ -17,6 +17,7 @@ from fxsurgery.ops.packing import CODES, GROUPS
 from fxsurgery.passes.recognize.reading import results
 from fxsurgery.passes.weights.grids import Format
 from fxsurgery.passes.weights.products import Product, is_product
+from fxsurgery.passes.weights.rotation import block_for
 from fxsurgery.rewrite import Cursor, refuse, require
 
 _USUAL_GROUP = 64
@@ -42,7 +43,7 @@ def weight_name(program: Program | None, weight: Node) -> str:
 class Choices:
     """The options of ``quantize_weights``. A name is a glob for modules, or for weights' keys."""
 
-    def __init__(self, to: Any, group: Any, skip: Any, routers: Any) -> None:
+    def __init__(self, to: Any, group: Any, skip: Any, routers: Any, rotate: Any = False) -> None:
         by_name = to if isinstance(to, Mapping) else {"": to}
         if not all(isinstance(name, str) for name in by_name) or not by_name:
             raise RuleError(
@@ -52,10 +53,11 @@ class Choices:
             raise RuleError(
                 f"group={group!r:.50} must be 32, 64, 128, or None for a whole channel."
             )
-        if not isinstance(routers, bool):
-            raise RuleError(f"routers={routers!r:.50} must be True or False.")
+        for name, flag in (("routers", routers), ("rotate", rotate)):
+            if not isinstance(flag, bool):
+                raise RuleError(f"{name}={flag!r:.50} must be True or False.")
         self.formats = {name: _format(each, group) for name, each in by_name.items()}
-        self._skip, self._routers = globs_in(skip), routers
+        self._skip, self._routers, self._rotate = globs_in(skip), routers, rotate
 
     def check(self, bundle: Bundle) -> None:
         """A mistyped name would quantise the very layer that was to stay."""
@@ -84,7 +86,8 @@ class Choices:
                 f"{keys[0]} routes tokens, where a small error changes the choice (routers=False)",
             )
         globbed = (f for g, f in self.formats.items() if any(nodes.is_within(n, g) for n in names))
-        return exact or next(globbed, None) or refuse(f"to= does not name {keys[0]}")
+        format = exact or next(globbed, None) or refuse(f"to= does not name {keys[0]}")
+        return format._replace(block=block_for(product)) if self._rotate else format
 
 
 def _format(to: Any, group: Any) -> Format:

@@ -15,6 +15,7 @@ from fxsurgery.passes.weights import grids
 from fxsurgery.passes.weights.calibration import Calibration, Wanted
 from fxsurgery.passes.weights.choices import Choices
 from fxsurgery.passes.weights.products import Product, read_product
+from fxsurgery.passes.weights.rotation import with_rotated_input
 from fxsurgery.progress import progress
 from fxsurgery.rewrite import Cursor, Match
 from fxsurgery.rewrite.new_weights import Computed, derivation
@@ -74,7 +75,7 @@ class WeightFitter:
             raise Refused("it has no weight")
         format = self._choices.format_of(at, product)
         matrices = product.matrices
-        return product, [
+        return with_rotated_input(product, format.block), [
             Wanted(derivation(m.node, at.graph), m.transposed, format) for m in matrices
         ]
 

@@ -57,7 +57,7 @@ class Statistics:
 
 
 def gptq(weight: Tensor, statistics: Statistics, format: Format) -> Packed:
-    """``weight`` is a matrix. With no signal to go by, it is rounded to the nearest."""
+    """``statistics`` are of the rows as they meet the codes. With no signal, it only rounds."""
     if not statistics.gram.any():
         return grids.nearest(weight, format)
     pieces = weight.split(max(1, _ELEMENTS_AT_ONCE // weight.shape[1]))
@@ -67,7 +67,7 @@ def gptq(weight: Tensor, statistics: Statistics, format: Format) -> Packed:
 
 def _channels(weight: Tensor, statistics: Statistics, format: Format) -> Packed:
     order, factor = statistics.factored
-    target = weight.float()
+    target = grids.rotated(weight, format)
     if statistics.drift.any():
         # Aim at the weight that gives the original model's outputs from the moved inputs.
         moved = (target @ statistics.drift)[:, order.flip(0)].t()

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxsurgery import ops
 from fxsurgery.ops.packing import BLOCK_BYTES, CODES, Packed
 
 _HIGHEST = {"int4": 15.0, "int8": 127.0, "fp8": 448.0}
@@ -15,10 +16,11 @@ _ELEMENTS_AT_ONCE = 1 << 24
 
 
 class Format(NamedTuple):
-    """``group`` terms share a scale. With None, a whole channel does."""
+    """``group`` terms share a scale, or with None a whole channel. ``block`` rotate together."""
 
     to: str
     group: int | None = None
+    block: int | None = None
 
     def __str__(self) -> str:
         return self.to if self.group is None else f"{self.to}/{self.group}"
@@ -27,6 +29,12 @@ class Format(NamedTuple):
 def _group_size(width: int, format: Format) -> int:
     block = BLOCK_BYTES * (2 if format.to == "int4" else 1)
     return width + -width % block if format.group is None or width <= format.group else format.group
+
+
+def rotated(weight: Tensor, format: Format) -> Tensor:
+    """In float32, so that only the codes round it."""
+    wide = weight.float()
+    return wide if format.block is None else ops.hadamard.reference(wide, format.block)
 
 
 def grouped(weight: Tensor, format: Format) -> Tensor:
@@ -70,13 +78,15 @@ def nearest(weight: Tensor, format: Format) -> Packed:
     """In pieces, since a vocabulary's weight would take gigabytes in float32."""
     pieces = []
     for piece in weight.split(max(1, _ELEMENTS_AT_ONCE // weight[0].numel())):
-        groups = grouped(piece, format)
+        groups = grouped(rotated(piece, format), format)
         scales = grid(*extremes(groups), format.to, weight.dtype)
         pieces.append(packed(rounded(groups, scales, format.to), scales, format.to, weight.dtype))
     return Packed(*map(torch.cat, zip(*pieces, strict=True)))
 
 
-def _like_nearest(weight: Tensor, to: str, group: int | None) -> tuple[Tensor, Tensor]:
+def _like_nearest(
+    weight: Tensor, to: str, group: int | None, block: int | None
+) -> tuple[Tensor, Tensor]:
     *channels, width = weight.shape
     size, halves = _group_size(width, Format(to, group)), 2 if to == "int4" else 1
     groups = (width + size - 1) // size
@@ -86,10 +96,10 @@ def _like_nearest(weight: Tensor, to: str, group: int | None) -> tuple[Tensor, T
 
 # For replacements. As one operator it is traced at once, where its steps would take a second.
 _LIBRARY = torch.library.Library("fxsurgery_trace", "FRAGMENT")
-_LIBRARY.define("nearest(Tensor weight, str to, int? group) -> (Tensor, Tensor)")
+_LIBRARY.define("nearest(Tensor weight, str to, int? group, int? block) -> (Tensor, Tensor)")
 _LIBRARY.impl(
     "nearest",
-    lambda weight, to, group: tuple(nearest(weight, Format(to, group))),
+    lambda weight, *format: tuple(nearest(weight, Format(*format))),
     "CompositeExplicitAutograd",
 )
 torch.library.register_fake("fxsurgery_trace::nearest", _like_nearest, lib=_LIBRARY)
