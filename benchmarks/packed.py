@@ -56,8 +56,9 @@ def tokens() -> None:
     for each in generation.PASSES:
         s.apply(passes.BUILTIN[each])
     loops = {"bf16": s.module(cuda_graph=True).generate}
-    for name in FORMATS:
-        s.apply(passes.quantize_weights(to=name))
+    actions = {name: passes.quantize_weights(to=name) for name in FORMATS}
+    for name, action in (actions | {"int4, rotated": actions["int4"](rotate=True)}).items():
+        s.apply(action)
         loops[name] = s.module(cuda_graph=True).generate
         torch.cuda.empty_cache()
         s.undo()
