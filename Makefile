@@ -11,8 +11,10 @@ KERNEL_TESTS := tests/kernels/test_interpreter.py tests/kernels/test_compile.py 
 lab: .venv/installed
 	$(BIN)/jupyter lab notebooks/01_first_surgery.ipynb $(JUPYTER_FLAGS)
 
+# Files run in the order given. Left to xdist, those with one long test would come last, on one core.
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m "not hub" --nbmake tests notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not hub" \
+		--nbmake notebooks tests
 
 # Real GPT-2, Whisper and SmolLM2. The notebooks that `make test` runs have SmolLM2 too.
 test-hub: .venv/installed
@@ -22,7 +24,8 @@ test-hub: .venv/installed
 test-tritons: $(TRITONS:%=.venv/triton-%)
 	for triton in $^; do \
 		ls -d .venv/lib/*/site-packages/$${triton#.venv/}.dist-info 2>/dev/null && continue; \
-		PYTHONPATH=$(CURDIR)/$$triton OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 $(KERNEL_TESTS) || exit; \
+		PYTHONPATH=$(CURDIR)/$$triton OMP_NUM_THREADS=1 \
+			$(BIN)/pytest -q -n 2 --dist worksteal $(KERNEL_TESTS) || exit; \
 	done
 
 # pip may find a local or CPU build of torch that pins no Triton. uv asks the index alone.
@@ -40,7 +43,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) -c constraints.txt -e ".[dev]"
 	touch $@
 
 .venv/triton-%: | .venv/installed

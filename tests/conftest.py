@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -9,6 +10,9 @@ from fxsurgery.ops.launching import forget_prepared
 torch.set_num_threads(1)
 # A shell starts a job in the background with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Collecting after tracing takes a tenth of the time, but a shared GPU needs its memory back soon.
+if not torch.cuda.is_available():
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

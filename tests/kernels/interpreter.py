@@ -1,5 +1,8 @@
 """What Triton's interpreter lacks, to compute as a GPU does."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -40,6 +43,22 @@ def mend():
     interpreter._patch_lang_tensor = patch_index_too
     InterpreterBuilder.create_fma = _rounding_once
     _add_narrow_floats(InterpreterBuilder)
+    _skip_idle_work()
+
+
+def _skip_idle_work():
+    # It works out whether each integer overflows, and drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It patches the whole language again at each call of a helper. Once a launch is enough.
+    patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+
+    def launch_afresh(*args, **kwargs):
+        patch.cache_clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch_afresh
 
 
 def _rounding_once(_, x, y, z):
