@@ -32,8 +32,10 @@ _OPERATOR = re.compile(r'"(?:target|as_operator)": ?"torch\.ops\.(\w+)\.(\w+)\.'
 _SPEC = re.compile(r'"(in|out)_spec": ?("(?:[^"\\]|\\.)*")')
 _NAMES = re.compile(r'\["\w+"(, "\w+")*\]')
 EXPERTS_OPERATOR, EXPERTS_MODULE = "grouped_mm_fallback", "transformers.integrations.moe"
+_OUTPUTS_MODULE = "transformers.modeling_outputs"
+# What a graph's text mentions, the module that registers it, and how an error describes it.
 _OF_HUGGING_FACE = (
-    (*["transformers.modeling_outputs"] * 2, "returns a Hugging Face output class"),
+    (_OUTPUTS_MODULE, _OUTPUTS_MODULE, "returns a Hugging Face output class"),
     (f"transformers.{EXPERTS_OPERATOR}", EXPERTS_MODULE, "calls Hugging Face's grouped product"),
 )
 # What reading a damaged archive, or the JSON and pickles in it, may raise.

@@ -105,15 +105,19 @@ def _run_entries(bundle: Bundle, runner: running.Runner, rounds: int) -> dict[st
     return outputs
 
 
-def _run_file(bundle: Bundle, path: Path, kind: str, rounds: int, *, alone: bool) -> list[Any]:
+def _modules_needed(bundle: Bundle) -> list[str]:
     has_experts = any(_OF_EXPERTS in inlining.foreign_operators(each) for each in bundle.values())
+    return ["fxsurgery", EXPERTS_MODULE] if has_experts else ["fxsurgery"]
+
+
+def _run_file(bundle: Bundle, path: Path, kind: str, rounds: int, *, alone: bool) -> list[Any]:
     task = {
         "kind": kind,
         "path": str(path),
         "inputs": {entry: example_call(program) for entry, program in bundle.items()},
         "rounds": rounds,
         "alone": alone,
-        "imports": [] if alone else ["fxsurgery", *[EXPERTS_MODULE] * has_experts],
+        "imports": [] if alone else _modules_needed(bundle),
         "written_inputs": {
             entry: sum(name not in program.weights for name in program.written.values())
             for entry, program in bundle.items()

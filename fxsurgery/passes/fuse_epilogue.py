@@ -79,5 +79,7 @@ def fuse_epilogue(backend: str = "auto", patches: bool = False) -> list[Rule]:
         options = backend, first.fast_accum, may_store
         return at.replace(fused, *operands(fusion), *options, outputs=list(fusion.stored))
 
-    convolutions = (convolution_rule(backend, each) for each in (False, True)[: 1 + bool(patches)])
+    convolutions = [convolution_rule(backend, of_patches=False)]
+    if patches:
+        convolutions.append(convolution_rule(backend, of_patches=True))
     return [linear_epilogue, *convolutions, end_of_epilogue]
