@@ -20,10 +20,13 @@ from fxsurgery.rewrite import GraphReader
 def read_function(
     graph: GraphReader,
     result: Node,
-    leaf: Callable[[Node, Builder], Term | None],
+    leaf: Callable[[Node, Builder], Term | Node | None],
     dtype: torch.dtype = torch.float32,
 ) -> Epilogue:
-    """``leaf`` gives the value of each node at which reading stops. Raises ``EpilogueError``."""
+    """``leaf`` gives the value of each node at which reading stops, or a node to read in its place.
+
+    Raises ``EpilogueError``.
+    """
     builder, terms = Builder(), dict[Node, Term]()
 
     def read(argument: Any, depth: int) -> Term:
@@ -37,7 +40,7 @@ def read_function(
 
     def term_of(node: Node, depth: int) -> Term:
         if (term := leaf(node, builder)) is not None:
-            return term
+            return read(term, depth) if isinstance(term, Node) else term
         if depth > MOST_DEPTH:
             raise EpilogueError(f"it is more than {MOST_DEPTH} operations deep")
         return _translated(graph, node, builder, lambda each: read(each, depth + 1))

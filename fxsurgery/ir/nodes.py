@@ -297,6 +297,11 @@ def is_random(node: Node) -> bool:
     return rate != 0
 
 
+def is_used_draw(node: Node) -> bool:
+    """Whether the node draws numbers that are used. Speech models draw some that never are."""
+    return is_random(node) and bool(node.users or has_effect(node))
+
+
 def embedding_tables(tokens: Node) -> list[Any]:
     """The tables in which the value, or a view of it, is looked up."""
     readers = (user for view in views_of(tokens) for user in view.users)

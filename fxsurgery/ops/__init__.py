@@ -2,6 +2,7 @@
 
 from fxsurgery.ops.band_attention import structured_attention
 from fxsurgery.ops.butterflies import hadamard
+from fxsurgery.ops.convolution import conv_epilogue
 from fxsurgery.ops.epilogue import linear_epilogue
 from fxsurgery.ops.few_rows import decode_linear
 from fxsurgery.ops.gating import gated, gated_quantize
@@ -35,6 +36,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "append_and_attend",
     "attention",
+    "conv_epilogue",
     "decode_attention",
     "decode_linear",
     "dequantize",

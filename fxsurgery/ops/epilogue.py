@@ -92,9 +92,13 @@ def _check_shapes(
         known(size > _MOST_ELEMENTS_ALONG_AN_AXIS) for size in weight.shape
     ):
         return "the product has 2^31 rows, columns or terms, or nearly"
+    return check_inputs(inputs, epilogue, _result_shape(x, weight, epilogue))
+
+
+def check_inputs(inputs: Sequence[Tensor], epilogue: Epilogue, shape: Sequence[Any]) -> str | None:
+    """``shape`` is that of the results."""
     if len(inputs) != len(epilogue.inputs):
         return f"the epilogue reads {len(epilogue.inputs)} tensors, but {len(inputs)} are given"
-    shape = _result_shape(x, weight, epilogue)
     for each, tensor in zip(epilogue.inputs, inputs, strict=True):
         if tensor.dtype not in DTYPES.values():
             return f"{each.name} is {tensor.dtype}, not bfloat16, float16, float32 or bool"

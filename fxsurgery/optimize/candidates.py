@@ -13,8 +13,9 @@ class Candidate(NamedTuple):
     """Passes that are judged together. One that merely swaps a kernel must win to stay.
 
     One that replaces weights goes to all entries or to none, so that there is one copy of each.
-    ``by_kind`` has each kind and shape of site timed on its own first. The entries in ``may_slow``
-    are not held to their times. With ``all_or_none`` it is tried only if each pass finds a site.
+    ``by_kind`` has each kind and shape of site of our kernels timed on its own first. The entries
+    in ``may_slow`` are not held to their times. With ``all_or_none`` it is tried only if each pass
+    finds a site.
     """
 
     passes: tuple[Pass, ...]
@@ -38,8 +39,12 @@ def candidates(lossy: bool, has_budget: bool = False) -> Iterator[Candidate]:
     yield Candidate((drop_dead_code, passes.fuse_sdpa, passes.simplify_attention))
     yield Candidate((passes.fold_batch_norm,), replaces_weights=True)
     # cuDNN adds a folded bias in a launch of its own, so folding may pay only with epilogues.
-    folding = passes.fold_batch_norm, passes.fuse_epilogue.with_rules("convolution_epilogue")
-    yield Candidate(folding, replaces_weights=True, all_or_none=True)
+    epilogues = passes.fuse_epilogue(convolutions=True)
+    of_convolutions = epilogues.with_rules(
+        "convolution_epilogue", "patch_epilogue", "window_epilogue"
+    )
+    folding = passes.fold_batch_norm, of_convolutions
+    yield Candidate(folding, replaces_weights=True, by_kind=True, all_or_none=True)
     yield Candidate((passes.fuse_experts,), must_gain=True)
     yield Candidate((passes.fuse_rms_norm,))
     yield Candidate((passes.fuse_layer_norm,))
@@ -58,6 +63,5 @@ def candidates(lossy: bool, has_budget: bool = False) -> Iterator[Candidate]:
         )
     yield Candidate((passes.fuse_decode,), must_gain=True)
     yield Candidate((passes.fuse_rope(together=True),), must_gain=True)
-    patches = passes.fuse_epilogue(patches=True).with_rules("patch_epilogue")
-    yield Candidate((passes.fuse_epilogue, patches), must_gain=True, by_kind=True)
+    yield Candidate((epilogues,), must_gain=True, by_kind=True)
     yield Candidate((passes.cleanup,))

@@ -107,7 +107,8 @@ class Judge:
         """The sites at which the new code takes the GPU longer, with a reason for each kind."""
         kinds: dict[Any, list[Site]] = defaultdict(list)
         for site in step.sites:
-            kinds[site.rule, *map(_kind_of_operand, site.before.inputs)].append(site)
+            if any(map(custom_op_of, site.after.nodes)):
+                kinds[site.rule, *map(_kind_of_operand, site.before.inputs)].append(site)
         if len(kinds) < 2 or self.device.type != "cuda" or self.no_triton:
             return {}
         old, new = map(self._node_ms, (step.before, step.after))
@@ -156,7 +157,7 @@ def _kind_of_operand(node: Node) -> str:
 def _compiled_deviation(
     program: Program, call: stopwatch.Call, inputs: Inputs, device: torch.device
 ) -> str:
-    if random := next(filter(nodes.is_random, program.names), None):
+    if random := next(filter(nodes.is_used_draw, program.names), None):
         return f"{random.name} draws random numbers, which compiled code draws differently"
 
     def run(runner: running.Runner) -> Outputs:

@@ -13,7 +13,7 @@ from fxsurgery.epilogue.fx_reader import Fusion, Size
 from fxsurgery.errors import RuleError
 from fxsurgery.ops.epilogue import BACKENDS
 from fxsurgery.ops.packing import Packed
-from fxsurgery.passes.patch_convolutions import convolution_rule
+from fxsurgery.passes.convolutions import convolution_rules
 from fxsurgery.passes.recognize.epilogues import (
     MATMULS,
     Captures,
@@ -58,14 +58,17 @@ def end_of_epilogue(at: Cursor) -> None:
 
 
 @make_pass
-def fuse_epilogue(backend: str = "auto", patches: bool = False) -> list[Rule]:
+def fuse_epilogue(backend: str = "auto", convolutions: bool = False) -> list[Rule]:
     """Fuse the pointwise work after each matrix product into it, gated activations included.
 
     ``backend`` is ``"triton"``, ``"cutedsl"``, or ``"auto"`` for the faster of those that can run.
-    With ``patches``, a convolution whose patches do not overlap, as ViT's, is a product too.
+    A channels-last convolution of size 1 is a product. With ``convolutions``, the others are
+    taken too, and all give channels-last results.
     """
     if backend not in BACKENDS:
         raise RuleError(f"backend={backend!r} must be one of {', '.join(map(repr, BACKENDS))}.")
+    if not isinstance(convolutions, bool):
+        raise RuleError(f"convolutions={convolutions!r} must be True or False.")
 
     @rule(root=MATMULS)
     def linear_epilogue(at: Cursor) -> Proposal | None:
@@ -79,7 +82,4 @@ def fuse_epilogue(backend: str = "auto", patches: bool = False) -> list[Rule]:
         options = backend, first.fast_accum, may_store
         return at.replace(fused, *operands(fusion), *options, outputs=list(fusion.stored))
 
-    convolutions = [convolution_rule(backend, of_patches=False)]
-    if patches:
-        convolutions.append(convolution_rule(backend, of_patches=True))
-    return [linear_epilogue, *convolutions, end_of_epilogue]
+    return [linear_epilogue, *convolution_rules(backend, convolutions), end_of_epilogue]

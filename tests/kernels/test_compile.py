@@ -78,6 +78,16 @@ def test_group_norm_loads_16_bytes_of_channels_at_a_time():
     assert all("ld.global.v4" in launch for launch in ptx.split(".entry")[1:])
 
 
+@pytest.mark.parametrize(
+    ("groups", "capability", "needed"),
+    [(1, 90, "wgmma"), (1, 86, "cp.async.cg"), (72, 90, "ld.global.v2")],
+)
+def test_a_convolution_loads_many_channels_at_a_time(groups, capability, needed):
+    args = empty(32, 28, 28, 72), empty(72, 3, 3, 72 // groups), [], "v1; return bf16 acc"
+    ptx = ptx_of(ops.conv_epilogue, *args, (1, 1), (1,) * 4, (1, 1), groups, capability=capability)
+    assert needed in ptx and "ld.global.b16" not in ptx
+
+
 def test_hadamard_moves_16_bytes_at_a_time():
     ptx = ptx_of(ops.hadamard, empty(9, 4096), 128)
     assert "ld.global.v4" in ptx and "st.global.v4" in ptx

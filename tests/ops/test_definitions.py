@@ -70,6 +70,10 @@ def examples(batch=3, length=5):
         "modulated_layer_norm": (rows(), *[torch.randn(batch, 1, 128) for _ in "ab"], 1e-5),
         "group_norm_silu": (rows().mT, gain, gain + 1, 4, 1e-5),
         "hadamard": (rows(), 32),
+        "conv_epilogue": (
+            *(heads(4).round(), torch.randn(16, 2, 2, 4).round()),
+            *([torch.randn(batch, 2, length, 16)], EPILOGUE, [2, 1], [0, 1, 0, 1], [1, 1], 2),
+        ),
         "structured_attention": (
             heads(4),
             heads(2),

@@ -18,7 +18,7 @@ DIFFERENTIABLE = [
     "rope",
     "linear_epilogue",
     *("structured_attention", "rotary", "add_layer_norm", "modulated_layer_norm", "experts"),
-    *("decode_linear", "decode_attention", "group_norm_silu", "hadamard"),
+    *("decode_linear", "decode_attention", "group_norm_silu", "hadamard", "conv_epilogue"),
     *("dequantize", "packed_linear", "packed_epilogue", "packed_experts"),
 ]
 
