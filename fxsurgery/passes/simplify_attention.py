@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from fxsurgery import ops
 from fxsurgery.ir import nodes
+from fxsurgery.ir.canonical import family
 from fxsurgery.ops.preconditions import known
 from fxsurgery.passes.recognize import masks
 from fxsurgery.passes.recognize.bands import Band, read_band
@@ -120,7 +121,42 @@ def heads_in_place(at: Cursor) -> Proposal | None:
     return at.replace(lambda x: x, x) if in_lines and is_for_heads else None
 
 
+def _turns_of_masks(at: Cursor) -> set[Node]:
+    """The permutes because of which a mask's keys do not lie next to each other."""
+    if _turns_of_masks not in at.memo:
+        calls = (node for op in _CALLS for node in at.graph.calls_of(family(op)))
+        given = map(nodes.arguments, calls)
+        pending: list[Any] = [args.get("attn_mask", args.get("mask")) for args in given]
+        seen, turns = set[Node](), at.memo.setdefault(_turns_of_masks, set())
+        while pending:
+            node = pending.pop()
+            if node in seen or not nodes.is_tensor(node) or not _has_scattered_keys(at.value(node)):
+                continue
+            seen.add(node)
+            if at.graph.call(node).name == "permute":
+                turns.add(node)
+            else:
+                pending += node.all_input_nodes
+    return at.memo[_turns_of_masks]
+
+
+def _has_scattered_keys(mask: Tensor) -> bool:
+    return mask.dim() > 1 and known(mask.shape[-1] > 1) and known(mask.stride(-1) > 1)
+
+
+@rule(root="permute", accuracy="exact")
+def mask_by_rows(at: Cursor) -> Proposal | None:
+    """Fused attention needs a mask's keys side by side. T5's bias has its heads there."""
+    if at.node not in _turns_of_masks(at) or at.graph.writes:
+        return None
+    return at.replace(
+        lambda x, order: x.permute(order).contiguous(),
+        at.args["self"],
+        at.graph.call(at.node).args["dims"],
+    )
+
+
 @make_pass
 def simplify_attention() -> list[Rule]:
     """Turn provable masks into is_causal or a range of keys, and repeated heads into enable_gqa."""
-    return [filled_keys, band_and_padding, flags_for_mask_and_heads, heads_in_place]
+    return [filled_keys, band_and_padding, flags_for_mask_and_heads, heads_in_place, mask_by_rows]

@@ -245,3 +245,18 @@ def test_integers_that_may_wrap_or_round_prove_nothing(make, proved):
     assert bool(step.matches) == proved, step
     longer = torch.randn(2, 4, 20, 8)
     assert_same(s.module()(longer), model(longer))
+
+
+def test_a_bias_with_its_heads_last_is_copied_once_and_before_it_is_broadcast():
+    def model(q, bias, keep):
+        mask = torch.where(keep, bias.permute(2, 0, 1)[None], -1e9)
+        once = F.scaled_dot_product_attention(q, q, q, mask)
+        return F.scaled_dot_product_attention(once, q, q, mask), q.mT + 1
+
+    inputs = Q, torch.randn(6, 6, 4), MASK
+    s = fxs.Surgery(model, inputs)
+    s.apply(simplify_attention)
+    assert [nodes.value_of(call["attn_mask"]).stride(-1) for call in attention_calls(s)] == [1, 1]
+    assert [nodes.value_of(node).shape for node in s.select("contiguous")] == [(4, 6, 6)]
+    assert not s.find(simplify_attention)
+    assert_same(s.module()(*inputs), model(*inputs))
