@@ -29,7 +29,7 @@ def generate(epilogue: Node | Epilogue | str, backend: str = "triton") -> Genera
 
 
 def listing(node: Node) -> str:
-    """The source of each backend that a ``linear_epilogue`` node may run, to be read."""
-    chosen = nodes.arguments(node)["backend"]
+    """The source of each backend that a node with an epilogue may run, to be read."""
+    chosen = nodes.arguments(node).get("backend", "triton")
     backends = [chosen] if chosen in PRINTERS else list(PRINTERS)
     return "\n\n".join(f'# backend="{name}"\n{generate(node, name).source}' for name in backends)

@@ -195,7 +195,14 @@ def test_a_closed_workbench_lets_go(s):
     assert reference() is None and s._observers == []
 
 
-def test_the_kernel_tab_shows_a_generated_epilogue(s):
-    s.apply(passes.fuse_epilogue)
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, *rest: fxs.ops.linear_epilogue(x, x, *rest),
+        lambda x, *rest: fxs.ops.decode_linear(x, [x], *rest),
+    ],
+)
+def test_the_kernel_tab_shows_a_generated_epilogue(call):
+    s = fxs.Surgery(lambda x: call(x, [], "v1; return f32 acc"), torch.ones(2, 16))
     text = Page(s).send("tab", name="kernel").listing["text"]
     assert "def epilogue(acc" in text
