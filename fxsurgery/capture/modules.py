@@ -153,6 +153,7 @@ def _functionalised(exported: ExportedProgram) -> ExportedProgram:
             ) from error
 
     revealed = graphs.copy_graph_module(exported.graph_module, lazy=False)
+    functional.keep_values_before_assignments(revealed.graph)
     hiding = functional.reveal_written_aliases(revealed)
     exported = copy.copy(exported)
     shims.set_graph_module(exported, revealed)

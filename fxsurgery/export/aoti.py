@@ -34,8 +34,10 @@ def write(program: Program, path: Path) -> None:
         program = portable.with_references(program)
     module: Any = isolated(with_plain_outputs(program)).module(check_guards=False)
     expose_kernels(module, shims.fake_mode_of(module.graph))
+    # Folding takes state whose elements are all equal, such as a position, for a constant.
+    options = _OPTIONS | ({"joint_graph_constant_folding": False} if program.written else {})
     with torch.no_grad():
-        compiler_shims.compile_to_package(module, args, kwargs, _OPTIONS, path)
+        compiler_shims.compile_to_package(module, args, kwargs, options, path)
 
 
 def expose_kernels(module: GraphModule, mode: shims.FakeTensorMode) -> None:

@@ -136,6 +136,33 @@ def reveal_written_aliases(graph_module: GraphModule) -> set[Any]:
     return hiding
 
 
+def keep_values_before_assignments(graph: fx.Graph) -> None:
+    """Export turns ``self.buffer = new`` into a last write, which would change the old tensor too.
+
+    Those writes are added after tracing, and so are named unlike the model's own.
+    """
+    first = output = graph.output_node()
+    while first.prev.target is aten.copy_.default and first.prev.name.startswith("copy__default"):
+        first = first.prev
+    readers = [node for node in graph.nodes if node >= first]
+    # `self.buffer += x` assigns the buffer to itself.
+    assigned = {
+        n.args[0] for n in readers[:-1] if not _is_written_version(*n.all_input_nodes[::-1])
+    }
+    for reader in readers if assigned else ():
+        for source in reader.all_input_nodes[reader is not output :]:
+            if nodes.is_tensor(source) and nodes.storage_owner(source) in assigned:
+                with graph.inserting_before(first):
+                    copy = graph.call_function(aten.clone.default, (source,))
+                with shims.computing_metadata(shims.fake_mode_of(graph)):
+                    copy.meta = {**first.meta, "val": nodes.value_of(source).clone()}
+                reader.replace_input_with(source, copy)
+
+
+def _is_written_version(value: Node, buffer: Node | None = None) -> bool:
+    return buffer is None or (nodes.writes(value) and nodes.storage_owner(value) is buffer)
+
+
 def copy_overwritten_results(graph: fx.Graph, written: Mapping[int, str], dialect: Dialect) -> None:
     """Clone the results that are an input's memory where writing back could change them.
 

@@ -33,9 +33,19 @@ class Compiled:
             for place, node in enumerate(graphs.placeholders(program.graph))
             if nodes.is_tensor(node) and (axes := _dynamic_axes(nodes.value_of(node)))
         }
+        places = enumerate(graphs.placeholders(program.graph))
+        self._written = [place for place, node in places if node.name in program.written.values()]
         self._too_often, self._failure = compiler_shims.compiler_errors()
 
     def __call__(self, *values: Any) -> Any:
+        results = self._call(values)
+        if not self._written:
+            return results
+        # Inductor drops the copy of a tensor that it updates in place, and returns that tensor.
+        memory = {_memory(values[place]) for place in self._written} - {None}
+        return tuple(each.clone() if _memory(each) in memory else each for each in results)
+
+    def _call(self, values: Sequence[Any]) -> Any:
         given = list(values)
         for place, axes in self._dynamic.items():
             # The mark is an attribute, so it goes on an alias and not on the caller's tensor.
@@ -54,6 +64,11 @@ class Compiled:
                 f"Inductor could not compile {self._title} ({first_line(cause)}). Leave "
                 "compile=True off: the module runs without it, with cuda_graph=True too."
             ) from error
+
+
+def _memory(value: Any) -> int | None:
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return value.untyped_storage().data_ptr() if is_plain else None
 
 
 def _dynamic_axes(value: Tensor) -> list[int]:

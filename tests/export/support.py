@@ -88,3 +88,20 @@ class Shifting(torch.nn.Module):
         for target, source in itertools.pairwise([*map(self.get_buffer, self.order), x]):
             target.copy_(source)
         return y
+
+
+class Appending(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(3))
+        self.register_buffer("position", torch.tensor(0))
+
+    def forward(self, x):
+        self.rows.index_copy_(0, self.position.view(1), x)
+        self.position.add_(1)
+        return self.rows.clone()
+
+
+def assert_appends(call):
+    results = [call(torch.tensor([each])) for each in (1.0, 2.0, 3.0)]
+    assert torch.stack(results).tolist() == [[1, 0, 0], [1, 2, 0], [1, 2, 3]]

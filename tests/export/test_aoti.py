@@ -91,6 +91,24 @@ def test_a_package_launches_our_kernels(steps, tmp_path, monkeypatch, quick_comp
     assert nodes.describe(nodes.value_of(s.program.user_inputs[0])) == "i64[2, length]"
 
 
+@pytest.mark.gpu
+def test_a_package_launches_our_convolutions(tmp_path, quick_compiler):
+    layers = [
+        torch.nn.Conv2d(*each) for each in ((3, 32, 3, 2), (32, 32, 3, 1, 1, 1, 32), (32, 40, 3))
+    ]
+    model = torch.nn.Sequential(*layers, torch.nn.SiLU()).cuda().bfloat16().eval()
+    x, sizes = (
+        torch.randn(5, 3, 33, 29).cuda().bfloat16(),
+        ({0: torch.export.Dim("batch", max=64)},),
+    )
+    s = fxs.Surgery(model, x[:2], dynamic_shapes=sizes)
+    assert len(s.apply(passes.fuse_epilogue(convolutions=True)).sites) == 3
+    package = torch._inductor.aoti_load_package(
+        str(s.save(tmp_path / "m.pt2", backend="aotinductor"))
+    )
+    assert relative_error(package(x), model.double()(x.double())) < 2**-7
+
+
 def with_a_dynamic_width():
     shapes = ({1: torch.export.Dim("width", max=64)},)
     return fxs.Surgery(lambda x: fxs.ops.gated(x, x, "silu"), (torch.ones(2, 8),), None, shapes)
@@ -117,3 +135,9 @@ def test_a_kernel_that_cannot_be_packaged_is_refused_by_name(make, message, tmp_
 def test_fp8_is_refused_on_the_cpu(tmp_path):
     with pytest.raises(fxs.ExportError, match="AOTInductor on the CPU has no FP8"):
         case_surgery("swiglu_fp8_divide").save(tmp_path / "m.pt2", backend="aotinductor")
+
+
+def test_a_position_advances_in_a_package(tmp_path, quick_compiler):
+    s = fxs.Surgery(support.Appending().eval(), torch.ones(1))
+    path = s.save(tmp_path / "m.pt2", backend="aotinductor")
+    support.assert_appends(torch._inductor.aoti_load_package(str(path)))

@@ -12,6 +12,7 @@ from fxsurgery import demo, ops, passes
 from fxsurgery.ir import compiler_shims
 from fxsurgery.timing import stopwatch
 from fxsurgery.timing.stopwatch import Timing
+from tests.export.support import Appending, assert_appends
 from tests.support import assert_same
 
 FUSIONS = [passes.fuse_rms_norm, passes.fuse_rope, passes.replace_with_triton]
@@ -124,6 +125,11 @@ def test_a_compiled_module_keeps_state_and_takes_other_sizes():
     for x in (torch.randn(rows, 8) for rows in (4, 9, 33)):
         assert_same(module(x), model(x), rtol=1e-4, atol=1e-4)
         assert not vars(x)
+
+
+@torch.no_grad()
+def test_a_later_call_leaves_a_compiled_result_alone():
+    assert_appends(fxs.Surgery(Appending().eval(), torch.ones(1)).module(compile=True))
 
 
 def test_dynamic_sizes_compile_once(compilations):
