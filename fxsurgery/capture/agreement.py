@@ -82,7 +82,7 @@ def _can_run_unnoticed(program: Program) -> bool:
     nesting = {op.name() for op in operators if isinstance(op, shims.HigherOrderOperator)}
     if not nesting <= _PLAIN_PYTHON or any(map(nodes.reaches_outside, operators)):
         return False
-    return not any(map(nodes.is_random, program.names))
+    return not any(map(nodes.is_used_draw, program.names))
 
 
 def _elements(value: Any) -> int:

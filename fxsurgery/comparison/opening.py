@@ -34,7 +34,7 @@ def opened(a: Any, b: Any, inputs: Any, entry: str | None) -> tuple[Program, Pro
         if side not in programs:
             own = _in_dtype_of(call, dtypes[side], dtypes[other])
             programs[side] = _traced(given[side], side, own, entry)
-        if random := next(filter(nodes.is_random, programs[side].names), None):
+        if random := next(filter(nodes.is_used_draw, programs[side].names), None):
             raise SurgeryError(
                 f"{side} draws random numbers at {random.name}, so its values cannot be compared. "
                 "Call model.eval(), or make the random numbers an input."

@@ -54,7 +54,7 @@ def require_checkable(program: Program, kind: str, *, portable: bool) -> None:
                 f"A fresh process would not know {', '.join(absent)}. Turn the check off, "
                 "or pass portable=True if these are triton_kernel operators."
             )
-    random = next(filter(nodes.is_random, program.names), None)
+    random = next(filter(nodes.is_used_draw, program.names), None)
     if random is not None and kind in _COMPILED:
         raise ExportError(
             f"{random.name} draws random numbers, which another runtime draws differently. "

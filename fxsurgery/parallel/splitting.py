@@ -69,7 +69,7 @@ def _planned(bundle: Bundle, ranks: int) -> Split | str:
         for node in program.names:
             if nodes.is_collective(node):
                 return f"the program is parallel already: {node.name} talks to other ranks"
-            if nodes.is_random(node):
+            if nodes.is_used_draw(node):
                 return f"{node.name} draws random numbers, on which ranks would differ. Use eval()"
     with shims.outside_any_trace():
         return plan_split(map(Dataflow, bundle.values()), ranks)

@@ -13,9 +13,14 @@ from torch import Tensor, nn
 from fxsurgery.errors import SurgeryError, first_line
 from fxsurgery.ir import graphs, nodes, shims
 from fxsurgery.ir.program import Program
+from fxsurgery.runtime import uploads
 
 _SHAPES_KEPT = 8
 _WARM_UPS = 2
+
+
+class RecordingError(SurgeryError):
+    """A program that may well run cannot be a CUDA graph."""
 
 
 def check_recordable(program: Program, device: torch.device) -> None:
@@ -28,7 +33,7 @@ def check_recordable(program: Program, device: torch.device) -> None:
             )
         stays_on_the_cpu = device == program.device and device.type == "cuda"
         on_the_cpu = stays_on_the_cpu and nodes.is_tensor(node) and nodes.value_of(node).is_cpu
-        if on_the_cpu and (nodes.is_random(node) or name in program.state):
+        if on_the_cpu and (nodes.is_used_draw(node) or name in program.state):
             raise SurgeryError(
                 f"{name} changes on the CPU from call to call, which a CUDA graph would freeze. "
                 "Make it on the GPU in the model, or leave cuda_graph off."
@@ -68,7 +73,7 @@ def _captured(call: Callable[[], Any], device: torch.device) -> tuple[torch.cuda
         _abandon(graph, pool, device)
         if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
             raise
-        raise SurgeryError(
+        raise RecordingError(
             f"The program cannot be recorded as a CUDA graph ({first_line(error)}). "
             "Leave cuda_graph off."
         ) from error
@@ -108,6 +113,11 @@ class Replayed:
         names = [node.name for node in graphs.placeholders(program.graph)]
         self._given = [place for place, name in enumerate(names) if name not in program.weights]
         self._weights = [place for place, name in enumerate(names) if name in program.weights]
+        self._on_the_cpu = {
+            place
+            for place in (self._weights if program.device.type == "cuda" else ())
+            if getattr(nodes.value_of(program.nodes[names[place]]), "is_cpu", False)
+        }
         self._written = [names.index(name) for name in program.written.values()]
         self._written_inputs = [place for place in self._written if place in self._given]
         self._recordings: OrderedDict[Any, Recording] = OrderedDict()
@@ -159,7 +169,8 @@ class Replayed:
     # Tensors made in inference mode could not be written by a later call outside it.
     @torch.inference_mode(False)
     def _record(self, values: Sequence[Any]) -> Recording:
-        devices = {v.device for v in values if isinstance(v, Tensor) and (v.dim() or v.is_cuda)}
+        placed = (value for place, value in enumerate(values) if place not in self._on_the_cpu)
+        devices = {v.device for v in placed if isinstance(v, Tensor) and (v.dim() or v.is_cuda)}
         if len(devices) != 1 or next(iter(devices)).type != "cuda":
             raise SurgeryError(
                 "A CUDA graph needs the weights and the inputs on one GPU, but they are on "
@@ -174,8 +185,17 @@ class Replayed:
         }
         static = [inputs.get(place, value) for place, value in enumerate(values)]
         written = [static[place] for place in self._written]
-        graph, outputs = recorded(lambda: self._run(*static), device, written)
+        uploaded: list[Tensor] = []
+
+        def call() -> Any:
+            if not torch.cuda.is_current_stream_capturing():
+                uploaded.clear()
+            with uploads.kept_in(uploaded):
+                return self._run(*static)
+
+        graph, outputs = recorded(call, device, written)
         results = [v.detach() if isinstance(v, Tensor) else v for v in outputs]
         weights = [values[place] for place in self._weights]
         aliases = [weight.detach() for weight in weights if isinstance(weight, Tensor)]
-        return Recording(graph, inputs, results, self._addresses(values), [*weights, *aliases])
+        kept = [*weights, *aliases, *uploaded]
+        return Recording(graph, inputs, results, self._addresses(values), kept)

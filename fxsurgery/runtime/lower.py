@@ -15,7 +15,7 @@ from fxsurgery.ir.interpreter import runnable
 from fxsurgery.ir.program import Program
 from fxsurgery.kernels.launch import is_profiled
 from fxsurgery.ops.registration import is_recording
-from fxsurgery.runtime import launches, ranks, writes
+from fxsurgery.runtime import launches, ranks, uploads, writes
 from fxsurgery.runtime.compiler import Compiled
 
 Run = Callable[..., Sequence[Any]]
@@ -49,7 +49,12 @@ class Lowered:
         if group is not None:
             ranks.bind(self._functional, group, device)
         self.traceable: Run = writes.copying_back(self._functional, self._outputs).forward
-        self._compiled = Compiled(self.traceable, program) if compile else None
+        self._recordable, forward = self._functional, self.traceable
+        if device == program.device and device.type == "cuda":
+            self._recordable = uploads.with_uploads(self._functional)
+        if self._recordable is not self._functional:
+            forward = writes.copying_back(self._recordable, self._outputs).forward
+        self._compiled = Compiled(forward, program) if compile else None
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -57,7 +62,7 @@ class Lowered:
     @cached_property
     def in_place(self) -> GraphModule:
         """The graph with its writes made in place, and its nodes under their own names."""
-        return writes.in_place(self._functional, self._outputs)
+        return writes.in_place(self._recordable, self._outputs)
 
     @cached_property
     def _direct(self) -> Run:

@@ -19,7 +19,7 @@ from fxsurgery.ir.program import Program
 from fxsurgery.progress import checkpoint, progress
 from fxsurgery.runtime import running
 from fxsurgery.runtime.compiler import CompileError
-from fxsurgery.runtime.cuda_graph import check_recordable
+from fxsurgery.runtime.cuda_graph import RecordingError, check_recordable
 from fxsurgery.runtime.module import ProgramModule
 
 _WARM_UPS = 2
@@ -192,7 +192,7 @@ def _total(group: Sequence[Call | Stateless], device: torch.device) -> float:
 def warmed_up(group: Sequence[Call | Stateless], device: torch.device) -> float:
     try:
         return min(_total(group, device) for _ in range(_WARM_UPS))
-    except (torch.OutOfMemoryError, CompileError):
+    except (torch.OutOfMemoryError, CompileError, RecordingError):
         raise
     except Exception as error:
         raise SurgeryError(

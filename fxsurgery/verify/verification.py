@@ -134,7 +134,7 @@ class _Verification:
         self._resized: set[str] = set()
         self.nonfinite: NonFinite | None = None
         self.notes: list[str] = []
-        if any(map(nodes.is_random, original.names)):
+        if any(map(nodes.is_used_draw, original.names)):
             self.notes.append(
                 "The model draws random numbers. All runs start from one state, but another "
                 "operator or dtype may draw differently, so end-to-end figures may mean little."

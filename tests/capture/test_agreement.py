@@ -196,3 +196,40 @@ def test_nor_does_a_closure_or_a_capture_that_fails():
     with pytest.raises(fxs.CaptureError):
         fxs.Surgery(model.failing, (X,))
     assert model.is_untouched()
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (lambda m, x: (m.a[:1], setattr(m, "a", x * 1))[0], [0, 1, 3]),
+        (
+            lambda m, x: (old := m.a, setattr(m, "a", x * 1), setattr(m, "b", old[:]), m.b)[3],
+            [0, 1, 3],
+        ),
+        (
+            lambda m, x: (m.b * 1, a := m.a[:], setattr(m, "a", x * 1), setattr(m, "b", a))[0],
+            [0, 0, 1],
+        ),
+        (lambda m, x: (m.a[:1], setattr(m, "a", m.a.add_(x)))[0], [1, 4, 11]),
+    ],
+)
+def test_assigning_to_a_buffer_leaves_its_old_tensor_alone(step, expected):
+    class Delay(nn.Module):
+        def forward(self, x):
+            return step(self, x)
+
+    model = Delay().eval()
+    for name in "ab":
+        model.register_buffer(name, torch.zeros(2))
+    module = fxs.Surgery(model, torch.zeros(2)).module()
+    for call in (module, model):
+        assert [call(torch.full((2,), n))[0].item() for n in (1.0, 3.0, 7.0)] == expected
+
+
+def test_a_draw_that_nothing_uses_does_not_turn_the_check_off():
+    def model(x):
+        torch.rand(())
+        return x + torch.compiler.is_exporting()
+
+    with pytest.warns(fxs.SurgeryWarning, match="differs"):
+        fxs.Surgery(model, X)

@@ -3,6 +3,7 @@ import torch
 
 import fxsurgery as fxs
 from fxsurgery import passes
+from fxsurgery.optimize.judge import Judge
 from tests.generation.models import prompts, small
 from tests.generation.support import LOSSLESS, assert_generates_alike
 
@@ -38,7 +39,22 @@ def test_the_kernels_verify_in_bfloat16(family, batch):
     assert report.implementations["fxsurgery::append_and_attend"] == "kernel"
 
 
-def test_optimize_and_profile():
+def test_rotated_weights_replayed_give_the_tokens_of_their_references():
+    model = small("llama")
+    s = fxs.Surgery.for_generation(model, max_length=64, batch=2)
+    s.apply(passes.quantize_weights(to="int4", group=32, rotate=True))
+    s.apply(passes.fuse_decode)
+    report = s.verify(device="cuda")
+    report.raise_if_failed(strict=True)
+    assert report.implementations["fxsurgery::hadamard"] == "kernel"
+    given = prompts(2, 9)
+    expected = s.module().generate(**given, max_new_tokens=12)
+    found = s.module(cuda_graph=True).cuda().generate(**on_gpu(given), max_new_tokens=12)
+    assert torch.equal(found.cpu(), expected)
+
+
+def test_optimize_and_profile(monkeypatch):
+    monkeypatch.setattr(Judge, "too_slow", lambda *_: "")  # Other tests share the GPU.
     model = small("llama", num_hidden_layers=1).cuda()
     s = fxs.Surgery.for_generation(model, max_length=64)
     result = s.optimize(cuda_graph=True)

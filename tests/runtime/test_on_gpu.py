@@ -248,6 +248,31 @@ def test_a_recording_follows_a_number_on_the_cpu():
     assert_same(copy.deepcopy(module)(x), model(x))
 
 
+class FromTheCpu(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8, device="cuda")
+        self.order = torch.randperm(8)
+
+    def forward(self, x):
+        torch.rand(())  # As the layer drop of speech models does, in evaluation too.
+        y = super().forward(x)[:, self.order] + torch.arange(x.shape[0]).sin()[:, None].to(x)
+        y = torch.where(y > 0, y, torch.tensor(-3.0)) * torch.tensor(2).type_as(y)
+        y[0] = torch.tensor([1.0, 2] * 4)
+        return y
+
+
+@each_form
+def test_what_is_made_on_the_cpu_reaches_the_gpu(form):
+    model, sizes = FromTheCpu().eval(), ({0: torch.export.Dim("rows", max=64)},)
+    s = fxs.Surgery(model, torch.randn(3, 8, device="cuda"), dynamic_shapes=sizes)
+    module = s.module(**form)
+    with torch.no_grad():
+        for rows in (3, 5, 3, 5):
+            x = torch.randn(rows, 8, device="cuda")
+            assert_same(module(x), model(x))
+            module.order.copy_(model.order.copy_(torch.randperm(8)) if rows == 5 else model.order)
+
+
 @pytest.mark.parametrize("factor", [lambda m: torch.rand(()), lambda m: m.scale.add_(1)])
 def test_a_recording_refuses_what_changes_on_the_cpu(factor):
     x = torch.randn(2, 8, device="cuda")
