@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -91,7 +92,7 @@ def inline_reference(at: Cursor) -> Proposal | None:
         return None
     if nodes.is_functionalised(at.node):
         return at.replace(call_on_copies, op, op.reference, dict(at.node.kwargs))
-    return at.replace(_call_reference, op, at.args)
+    return at.replace(_call_reference, op, at.args, at.graph.dialect.lowered)
 
 
 @rule(root="*")
@@ -104,8 +105,9 @@ def inline_flex_attention(at: Cursor) -> Proposal | None:
     return at.replace(compiler_shims.unfused_flex_attention, *operands)
 
 
-def _call_reference(op: CustomOp, named: Mapping[str, Any]) -> Any:
-    results = call_by_schema(op, op.reference, named)
+def _call_reference(op: CustomOp, named: Mapping[str, Any], is_lowered: bool) -> Any:
+    with nullcontext() if is_lowered or not op.is_built_in else shims.WithoutLayoutGuards():
+        results = call_by_schema(op, op.reference, named)
     given = [x.untyped_storage() for x in pytree.tree_leaves(dict(named)) if isinstance(x, Tensor)]
 
     # An operator's results are new tensors, but a reference may hand back a view of an operand.

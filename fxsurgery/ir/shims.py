@@ -245,6 +245,20 @@ def assumptions(mode: FakeTensorMode) -> list[str]:
     return [with_dim_names(str(guard.expr), env) for guard in (*env.guards, *deferred)]
 
 
+class WithoutLayoutGuards(torch.overrides.TorchFunctionMode):
+    """Forgets the inequalities that operators assume for their results' strides.
+
+    A call that stays whole in the trace holds without them. An equality may have fixed a size.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fakes = (each for each in pytree.tree_leaves(args) if isinstance(each, FakeTensor))
+        guards = getattr(next((each.fake_mode.shape_env for each in fakes), None), "guards", [])
+        earlier, result = len(guards), func(*args, **(kwargs or {}))
+        guards[earlier:] = [each for each in guards[earlier:] if "Eq(" in str(each.expr)]
+        return result
+
+
 def symbol_count(mode: FakeTensorMode) -> int:
     """Grows when an operator such as ``nonzero`` makes a size that depends on data."""
     return 0 if mode.shape_env is None else len(mode.shape_env.var_to_range)

@@ -102,3 +102,15 @@ def test_a_portable_exported_program_has_only_pytorchs_operators():
     portable = s.exported(portable=True)
     assert custom_calls(s.program) and not custom_calls(fxs.Surgery(portable).program)
     torch.testing.assert_close(portable.module()(x), torch.nn.functional.silu(x) * x)
+
+
+def test_sizes_that_come_from_a_strided_convolution():
+    def model(x, weight):
+        rows = torch.conv2d(x, weight, stride=2).permute(0, 2, 3, 1)
+        (rows,) = ops.linear_epilogue(rows, weight[:, :, 0, 0], [], "v1; return f32 acc")
+        return ops.attention(rows, rows, rows)
+
+    sizes, weight = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC), torch.randn(8, 8, 3, 3)
+    s = fxs.Surgery(model, (torch.randn(2, 8, 9, 11), weight), dynamic_shapes=(sizes, None))
+    x, module = torch.randn(3, 8, 14, 6), s.exported(portable=True).module()
+    assert_same(module(x, weight), model(x, weight))
