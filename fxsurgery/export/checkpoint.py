@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import json
+import copy
 import os
 import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxsurgery.errors import ExportError, SurgeryWarning
+from fxsurgery.errors import ExportError, SurgeryWarning, first_line
 from fxsurgery.export.quantised_linears import WAY_OUT, Quantised, Scheme, quantised_linears
 from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ops.packing import unpacked
@@ -43,7 +45,7 @@ def save(model: Any, steps: Sequence[Step], final: Bundle, path: str | os.PathLi
         )
     try:
         with tempfile.TemporaryDirectory(prefix=".fxsurgery-", dir=folder.parent) as scratch:
-            _write(model, quantised, Path(scratch))
+            _write_loadable(model, quantised, Path(scratch))
             checkpoint()
             folder.mkdir(exist_ok=True)
             stale = {old for pattern in _WEIGHT_FILES for old in folder.glob(pattern)}
@@ -91,7 +93,49 @@ def _check_steps(steps: Sequence[Step]) -> None:
         )
 
 
-def _write(model: Any, quantised: dict[str, Quantised], folder: Path) -> None:
+def _write_loadable(model: Any, quantised: dict[str, Quantised], folder: Path) -> None:
+    """In the first form that ``from_pretrained`` reads. The usual one comes first."""
+    kinds = {each.scheme.to for each in quantised.values()}
+    # Some models' initialisers read each ``weight``, which a module with words of codes lacks. And
+    # transformers cannot undo some of its own conversions in a quantised checkpoint.
+    for in_words, original in product((True, False) if "int8" in kinds else (True,), (True, False)):
+        keys = _write(model, quantised, folder, in_words=in_words, original=original)
+        checkpoint()
+        if not (failure := _why_unloadable(model, keys, folder)):
+            return
+    wider = ", or int8 in place of int4," if "int4" in kinds else ""
+    raise ExportError(
+        f"transformers cannot load a quantised {type(model).__name__} from this checkpoint "
+        f"({failure}). No file has changed. Save a .pt2, which holds every step. If the error is "
+        f"about a module's weight, skip= for that module{wider} may do."
+    )
+
+
+def _why_unloadable(model: Any, keys: set[str], folder: Path) -> str | None:
+    import transformers
+
+    load = partial(type(model).from_pretrained, folder, use_kernels=False)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # Its report may be of a form that we then drop.
+    try:
+        with torch.random.fork_rng([]):
+            if transformers.utils.is_accelerate_available():
+                load(device_map="meta")  # Here a failure does not first fill what is missing.
+            loaded, report = load(output_loading_info=True)  # It maps the files.
+    except Exception as error:
+        return first_line(error)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    # What only one of the two models has may be due to an argument of its class.
+    new = keys - model.state_dict().keys()
+    lost = keys.intersection(report["missing_keys"]) | (new - loaded.state_dict().keys())
+    return f"it would lose {min(lost)}" if lost else None
+
+
+def _write(
+    model: Any, quantised: dict[str, Quantised], folder: Path, *, in_words: bool, original: bool
+) -> set[str]:
+    """Returns the keys. ``original`` stores them as the family's published checkpoints do."""
     try:
         from compressed_tensors.compressors import BaseCompressor, ModelCompressor
         from compressed_tensors.quantization import QuantizationConfig
@@ -100,18 +144,11 @@ def _write(model: Any, quantised: dict[str, Quantised], folder: Path) -> None:
             f"This needs compressed-tensors ({error}). Install fxsurgery's extra 'checkpoint'."
         ) from error
 
-    head = model.get_output_embeddings()
-    is_tied = getattr(model.config, "tie_word_embeddings", False)
-    unties = is_tied and any(model.get_submodule(name) is head for name in quantised)
-    if unties and model.config.is_encoder_decoder:  # There the setting does more than tie the head.
-        raise ExportError(
-            f"A checkpoint cannot untie the head of {type(model).__name__} from its embeddings. "
-            "Quantise with skip= for the head."
-        )
+    tied = _to_untie(model, quantised)
     targets: dict[Scheme, list[str]] = defaultdict(list)
     for name, each in quantised.items():
         targets[each.scheme].append(name)
-    schemes = {ours: _their_scheme(ours, names) for ours, names in targets.items()}
+    schemes = {ours: _their_scheme(ours, names, in_words) for ours, names in targets.items()}
     state = model.state_dict()
     with progress("Packing", len(quantised)) as advance:
         for name, (packed, scheme) in quantised.items():
@@ -125,10 +162,12 @@ def _write(model: Any, quantised: dict[str, Quantised], folder: Path) -> None:
             made["weight_scale"] = made["weight_scale"].to(weight.dtype)
             state |= {f"{name}.{key}": each.contiguous().cpu() for key, each in made.items()}
             advance()
-    model.save_pretrained(folder, state_dict=state)
-    if unties:
-        config = json.loads((file := folder / "config.json").read_bytes())
-        file.write_text(json.dumps({**config, "tie_word_embeddings": False}))
+    # Of tensors that share memory, save_pretrained keeps one.
+    state |= {key: state[key].clone() for key in tied if key in state}
+    keys = set(state)
+    model.save_pretrained(folder, state_dict=state, save_original_format=original)
+    if tied:
+        _untied(copy.deepcopy(model.config)).save_pretrained(folder)
     formats = {scheme.format for scheme in schemes.values()}
     described = QuantizationConfig(
         config_groups={f"group_{i}": scheme for i, scheme in enumerate(schemes.values())},
@@ -137,9 +176,33 @@ def _write(model: Any, quantised: dict[str, Quantised], folder: Path) -> None:
         ignore=[n for n, m in model.named_modules() if type(m) is nn.Linear and n not in quantised],
     )
     ModelCompressor(quantization_config=described).update_config(str(folder))
+    return keys
 
 
-def _their_scheme(scheme: Scheme, targets: list[str]) -> Any:
+def _to_untie(model: Any, quantised: dict[str, Quantised]) -> list[str]:
+    """One setting makes all ties. If a quantised weight is in one: every key that they fill."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    if {*ties, *ties.values()}.isdisjoint(f"{name}.weight" for name in quantised):
+        return []
+    configs = (getattr(module, "config", None) for module in model.modules())
+    if any(getattr(config, "is_encoder_decoder", False) for config in configs):
+        raise ExportError(  # There the setting does more than tie the head.
+            f"A checkpoint cannot untie the head of {type(model).__name__} from its embeddings. "
+            "Quantise with skip= for the head."
+        )
+    return list(ties)
+
+
+def _untied(config: Any) -> Any:
+    if getattr(config, "tie_word_embeddings", False):
+        config.tie_word_embeddings = False
+    for part in vars(config).values():
+        if hasattr(part, "sub_configs"):
+            _untied(part)
+    return config
+
+
+def _their_scheme(scheme: Scheme, targets: list[str], in_words: bool) -> Any:
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
     weights = QuantizationArgs(
@@ -151,9 +214,10 @@ def _their_scheme(scheme: Scheme, targets: list[str]) -> Any:
     )
     of_tokens = QuantizationArgs(num_bits=8, type="float", strategy="token", dynamic=True)
     format = "float-quantized" if scheme.fp8_activations else "naive-quantized"
+    in_words = scheme.to == "int4" or (scheme.to == "int8" and in_words)
     return QuantizationScheme(
         targets=targets,
         weights=weights,
         input_activations=of_tokens if scheme.fp8_activations else None,
-        format=format if scheme.to == "fp8" else "pack-quantized",
+        format="pack-quantized" if in_words else format,
     )

@@ -69,7 +69,11 @@ def _stored(part: Step, site: Site) -> tuple[list[Packed], bool]:
     if ops.hadamard in calls:
         raise _cannot(site, "its input is rotated")
     if not (named := calls.get(ops.packed_linear) or calls.get(ops.packed_epilogue)):
-        raise _cannot(site, "it has no form for a stack of experts")
+        raise _cannot(
+            site,
+            "its weight is a batch of matrices, such as a stack of experts or a table that is "
+            "computed from weights, and not that of an nn.Linear",
+        )
     both = (nodes.operands([named[key]], {}) for key in ("codes", "scales"))
     return list(map(Packed, *([part.after.weights[n.name] for n in each] for each in both))), False
 

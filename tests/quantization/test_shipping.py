@@ -1,9 +1,12 @@
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+import transformers as hf
+from safetensors.torch import load_file
 from torch import nn
 
 import fxsurgery as fxs
@@ -107,7 +110,7 @@ def test_what_a_checkpoint_cannot_express_is_named(tmp_path):
     s, folder = fxs.Surgery(mixture(), token_batches(1)[0]), tmp_path / "out"
     assert "No step has quantised" in refusal(s, folder)
     s.apply(passes.quantize_weights)
-    assert "stack of experts" in refusal(s, folder)
+    assert "a batch of matrices, such as a stack of experts" in refusal(s, folder)
     s.jump(0)
     s.bypass(s.select("silu")[0])
     assert "cannot express step 0, bypass" in refusal(s, folder)
@@ -134,3 +137,58 @@ def test_generation_and_folders_that_exist(tmp_path):
     s.save(folder, backend=BACKEND)
     kept = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
     assert sorted(file.name for file in folder.iterdir()) == kept
+
+
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+SIZES |= {"num_hidden_layers": 1}
+TEXT = {**SIZES, "vocab_size": 96}
+
+
+def masked_lm():
+    model = hf.BertForMaskedLM(hf.BertConfig(**TEXT))
+    nn.init.normal_(model.cls.predictions.bias)
+    return model
+
+
+def tied_in_a_part():
+    text = {"model_type": "llama", "tie_word_embeddings": True, **TEXT}
+    vision = {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 8, **SIZES}
+    return hf.LlavaForConditionalGeneration(hf.LlavaConfig(text_config=text, vision_config=vision))
+
+
+def reads_its_weights_to_initialise():
+    return hf.T5EncoderModel(hf.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=32, num_layers=1))
+
+
+@pytest.mark.parametrize(
+    ("make", "skip", "stored"),
+    [
+        (masked_lm, (), "cls.predictions.decoder.weight_packed"),
+        (tied_in_a_part, (), "language_model.lm_head.weight_packed"),
+        (reads_its_weights_to_initialise, (), "encoder.block.0.layer.0.SelfAttention.q.weight"),
+        (
+            lambda: small("mixtral", **TEXT, num_key_value_heads=2),
+            "*experts*",
+            "lm_head.weight_packed",
+        ),
+    ],
+)
+def test_a_checkpoint_takes_a_form_that_loads(make, skip, stored, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model, ids = make().eval(), torch.arange(3, 11)[None]
+    s = fxs.Surgery(model, ids)
+    s.apply(passes.quantize_weights(skip=skip))
+    loaded = type(model).from_pretrained(s.save(tmp_path, backend=BACKEND))
+    assert_same(loaded(ids)[0], s.module()(ids)[0], rtol=1e-4, atol=1e-4)
+    assert stored in load_file(tmp_path / "model.safetensors")
+
+
+def test_a_checkpoint_that_would_not_load_replaces_nothing(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    s = fxs.Surgery(reads_its_weights_to_initialise().eval(), torch.arange(8)[None])
+    s.apply(passes.quantize_weights)
+    before = {file: file.read_bytes() for file in s.save(tmp_path, backend=BACKEND).iterdir()}
+    s.undo()
+    s.apply(passes.quantize_weights(to="int4", group=32))
+    assert re.search("no attribute 'weight'.* int8 in place of int4", refusal(s, tmp_path))
+    assert before == {file: file.read_bytes() for file in tmp_path.iterdir()}
