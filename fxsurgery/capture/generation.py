@@ -15,11 +15,12 @@ from torch.export.graph_signature import OutputKind, OutputSpec
 
 from fxsurgery.capture.entries import bundled
 from fxsurgery.capture.modules import capture
-from fxsurgery.capture.state import undone_afterwards
+from fxsurgery.capture.state import Irreversible, undone_afterwards
 from fxsurgery.errors import CaptureError, first_line
-from fxsurgery.ir import graphs, nodes, shims
+from fxsurgery.ir import graphs, mode_shims, nodes, shims
 from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.generation import CACHE, DECODE, ENCODE, ENCODED_LIKE, PREFILL, Generation
+from fxsurgery.ir.lock import tracing_lock
 from fxsurgery.ir.program import Program
 from fxsurgery.ir.shims import pytree
 
@@ -51,7 +52,19 @@ def capture_generation(model: Any, max_length: int, batch: int, logits_to_keep: 
             try:
                 made |= _writes_of(getattr(cached, entry), examples[entry])
                 cached.keep(made)
+            except Irreversible as error:
+                raise CaptureError(
+                    f"for_generation runs {type(model).__name__} once, and its {entry} does what "
+                    "cannot be undone, such as a collective or a write to a tensor subclass. "
+                    + WAY_OUT
+                ) from error
             except _OF_MODEL_CODE as error:
+                if model.device.type == "meta":
+                    raise CaptureError(
+                        f"{type(model).__name__} does not run on the meta device, where tensors "
+                        f"have no values ({entry}: {first_line(error)}). Load it with its weights, "
+                        "and capture that."
+                    ) from error
                 raise CaptureError(
                     f"{type(model).__name__} does not run with a static cache "
                     f"({entry}: {first_line(error)}). {WAY_OUT}"
@@ -70,8 +83,13 @@ def capture_generation(model: Any, max_length: int, batch: int, logits_to_keep: 
 def _writes_of(entry: Any, example: tuple[Tensor, ...]) -> dict[str, Tensor]:
     if not example[0].is_meta:
         return dict(entry(*example)[1])
-    # transformers reads a mask's values, unless it sees that they are fake.
-    with shims.FakeTensorMode(allow_non_fake_inputs=True) as mode:
+    # Unless it sees a trace, transformers reads masks' values and picks kernels that fakes lack.
+    with (
+        tracing_lock(),
+        shims.quietly(),
+        mode_shims.as_if_compiling(),
+        shims.FakeTensorMode(allow_non_fake_inputs=True) as mode,
+    ):
         writes = entry(*map(mode.from_tensor, example))[1]
     return {key: example[0].new_empty(t.shape, dtype=t.dtype) for key, t in writes.items()}
 

@@ -181,6 +181,8 @@ class _Journal(shims.TorchDispatchMode):
         for argument in shims.schema(op).arguments:
             if argument.is_write or argument.name.startswith("running_"):
                 for tensor in filter(torch.is_tensor, pytree.tree_leaves(named[argument.name])):
+                    if tensor.is_meta or shims.is_fake(tensor):  # It has no values to put back.
+                        continue
                     if not is_plain(tensor):
                         raise Irreversible
                     if _address(tensor) not in self._known:

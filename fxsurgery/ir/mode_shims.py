@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.fx.traceback
@@ -53,6 +54,11 @@ def compile_lock() -> Any:
     from torch._dynamo import convert_frame
 
     return convert_frame.compile_lock
+
+
+def as_if_compiling() -> Any:
+    """A block in which ``torch.compiler.is_compiling()`` holds. It needs the tracing lock."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
 class Modes:

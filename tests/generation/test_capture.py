@@ -42,6 +42,21 @@ def test_a_model_without_values_is_captured():
     assert len(s.select("fxsurgery.append_and_attend", entry="decode")) == 1
 
 
+@pytest.mark.parametrize(
+    ("device", "work", "message"),
+    [
+        ("meta", lambda x: x.sum().item(), "does not run on the meta device"),
+        ("cpu", lambda x: x.to_sparse().mul_(2), "cannot be undone"),
+    ],
+)
+def test_a_first_run_that_fails_names_its_cause(device, work, message):
+    with torch.device(device):
+        model = small("llama", num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda _, args, result: (work(result), result)[1])
+    with pytest.raises(fxs.CaptureError, match=message):
+        fxs.Surgery.for_generation(model, 16)
+
+
 def test_a_counter_in_python_is_refused_by_name():
     def count(norm, args, result):
         norm.calls += 1
