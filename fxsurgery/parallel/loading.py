@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from fxsurgery.errors import SurgeryError
+from fxsurgery.errors import SurgeryError, first_line
 from fxsurgery.ir import collectives, graphs, nodes, shims
 from fxsurgery.ir.bundle import Bundle
 from fxsurgery.ir.generation import CACHE, DECODE
@@ -100,7 +100,7 @@ class _Reader:
     def _value(self, key: str, device: torch.device) -> Tensor:
         empty, sharding = self._empty[key], self._sharding
         placement = sharding.placements.get(key, REPLICATED)
-        if self._bundle.generates and key.startswith(f"{CACHE}."):
+        if not empty.numel() or (self._bundle.generates and key.startswith(f"{CACHE}.")):
             return torch.zeros_like(empty, device=device)
         source = sharding.sources.get(key, key)
         if source != key and not sharding.placements[source]:
@@ -133,11 +133,39 @@ def _moved(program: Program, device: torch.device) -> Program:
             if nodes.op_name(node) == "wrap_with_autocast" and node.args[0] == "meta":
                 node.update_arg(0, device.type)
             if _can_be_recomputed(node):  # A device's own kernels may lay results out differently.
-                fakes.compute(node)
+                _recompute(node, fakes, device)
             elif "val" in node.meta:
                 node.meta["val"] = pytree.tree_map_only(Tensor, there, node.meta["val"])
     examples = _examples(program, device)
     return dataclasses.replace(program, graph_module=graph_module, example_inputs=examples)
+
+
+def _recompute(node: Node, fakes: Fakes, device: torch.device) -> None:
+    try:
+        if device.type == "cpu" and node.target is torch.ops.aten.histc.default:
+            _count_floats(node, fakes)
+        fakes.compute(node)
+    except RuntimeError as error:
+        raise SurgeryError(
+            f"{node.name} was captured on the meta device, and does not run on {device} "
+            f"({first_line(error)}). Choose another device=, or capture the model with its weights."
+        ) from error
+
+
+def _count_floats(histc: Node, fakes: Fakes) -> None:
+    """Experts count their tokens as integers, unless they see the CPU, whose histc takes none."""
+    cast = nodes.arguments(histc)["self"]
+    # The counts become floats too, which a sum with a dtype of its own hides.
+    hidden = all(
+        nodes.op_name(user) == "cumsum" and nodes.arguments(user)["dtype"] for user in histc.users
+    )
+    if hidden and not nodes.value_of(cast).is_floating_point():
+        source = cast.args[0] if nodes.op_name(cast) in ("to", "_to_copy") else cast
+        with histc.graph.inserting_before(histc):
+            floats = histc.graph.call_function(torch.ops.aten.to.dtype, (source, torch.float32))
+        floats.meta = dict(histc.meta)
+        fakes.compute(floats)
+        histc.replace_input_with(cast, floats)
 
 
 def _can_be_recomputed(node: Node) -> bool:

@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 import fxsurgery as fxs
 from fxsurgery import passes
 from fxsurgery.parallel.weights import by_key
+from tests.generation.models import prompts, small
 from tests.parallel.models import Attention, example, share
 
 
@@ -63,3 +64,29 @@ def test_bad_arguments_are_refused(saved):
         s.with_weights(folder, device="gpu")
     with pytest.raises(fxs.SurgeryError, match="has its weights"):
         fxs.Surgery(model, (example(),)).with_weights(folder)
+
+
+def with_and_without_values(folder, family, **options):
+    model = small(family, **options)
+    model.save_pretrained(folder, save_original_format=False)
+    with torch.device("meta"):
+        return model, small(family, **options)
+
+
+def test_experts_that_were_captured_without_values_count_tokens_on_the_cpu(tmp_path):
+    options = {"dtype": torch.bfloat16, "num_hidden_layers": 1}
+    model, empty = with_and_without_values(tmp_path, "qwen3_moe", **options)
+    ids = prompts(1, 5)["input_ids"]
+    s = fxs.Surgery(empty, ids.to("meta")).with_weights(tmp_path)
+    torch.testing.assert_close(s.module()(ids).logits, model(ids).logits)
+    assert s.find(passes.fuse_experts)
+
+
+def test_generation_is_captured_without_values_and_then_read(tmp_path):
+    model, empty = with_and_without_values(tmp_path, "bart", encoder_layers=1, decoder_layers=1)
+    for each in (model, empty):  # A write in place, as routers make.
+        each.lm_head.register_forward_hook(lambda _, args, result: result.mul_(2))
+    s = fxs.Surgery.for_generation(empty, 16).with_weights(tmp_path)
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    found, expected = (m.generate(**prompts(1, 5), **options).logits for m in (s.module(), model))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
