@@ -113,6 +113,10 @@ def test_a_file_with_entries():
     assert f"entry: {first} (--entry chooses" in run("inspect two.pt2").stdout
     assert data(f"inspect two.pt2 --entry {second}")["entry"] == second
     assert second in run("inspect two.pt2 --entry other", code=2).stderr
+    assert f"Choose one with --entry {first}." in run("apply two.pt2 -o m.py", code=2).stderr
+    run(f"apply two.pt2 -o one.pt2 --entry {second}")
+    assert data("inspect one.pt2")["inputs"] == data(f"inspect two.pt2 --entry {second}")["inputs"]
+    assert len(fxs.Surgery("one.pt2").entries) == 1
     pytest.importorskip("graphviz")
     run("draw two.pt2 -o two.dot")
     assert all(name in Path("two.dot").read_text(encoding="utf-8") for name in (first, second))

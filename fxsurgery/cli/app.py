@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -154,6 +155,7 @@ def apply(
             help="Load the file in a fresh process and compare outputs. On for xnnpack.",
         ),
     ] = None,
+    entry: Annotated[str | None, Option(help="Write only this entry. Default: all.")] = None,
     verify: Annotated[bool, Option("--verify", help="Write nothing unless it verifies.")] = False,
     device: Device = None,
     inputs: Inputs = None,
@@ -167,7 +169,7 @@ def apply(
         raise typer.BadParameter("--device and --inputs are for verification: add --verify.")
     if not verify and (max_kl, min_sqnr_db) != (None, None):
         raise typer.BadParameter("--max-kl and --min-sqnr-db are for verification: add --verify.")
-    saving = {"portable": portable, "backend": backend, "check": check}
+    saving = {"portable": portable, "backend": backend, "check": check, "entry": entry}
 
     def work(do: Any) -> Any:
         job = do.Job(model, recipes, passes, rules, strict=strict)
@@ -286,8 +288,8 @@ def _stdout_to_stderr(*, native: bool) -> Iterator[None]:
 
 
 def _attempt(work: Callable[[Any], Any]) -> tuple[Exit, str, dict[str, Any]]:
-    def told(kind: type, error: Exception) -> dict[str, Any]:
-        return {"error": {"type": kind.__name__, "message": str(error)}}
+    def told(kind: type, message: str) -> dict[str, Any]:
+        return {"error": {"type": kind.__name__, "message": message}}
 
     try:
         import fxsurgery
@@ -299,11 +301,12 @@ def _attempt(work: Callable[[Any], Any]) -> tuple[Exit, str, dict[str, Any]]:
             outcome = work(commands)
         except SurgeryError as error:
             public = next(k for k in type(error).__mro__ if k.__name__ in fxsurgery.__all__)
-            return Exit.BAD_INPUT, f"error: {error}", told(public, error)
+            text = re.sub(r"(?<=Choose one with )entry='(.*?)'", r"--entry \1", str(error))
+            return Exit.BAD_INPUT, f"error: {text}", told(public, text)
     except Exception as error:  # Python's own exit code for this, 1, means "failed" here.
         traceback.print_exc()
         text = "error: an internal error; its traceback is above."
-        return Exit.CRASHED, text, told(type(error), error)
+        return Exit.CRASHED, text, told(type(error), str(error))
     return Exit.OK if outcome.ok else Exit.FAILED, outcome.text, outcome.data
 
 
