@@ -101,7 +101,7 @@ def save(
         except (SurgeryError, OSError):
             raise
         except Exception as error:
-            raise _unwritten(bundle.first, path, error.__cause__ or error) from error
+            raise _unwritten(bundle.first, path, backend, error.__cause__ or error) from error
         if check:
             checking.check(bundle, scratch, kind, portable=portable)
         checkpoint()  # The last: source and weights are replaced together.
@@ -186,8 +186,11 @@ def format_of(path: Path, backend: str | None = None) -> str:
     return _FORMATS[suffix, backend]
 
 
-def _unwritten(program: Program, path: Path, cause: BaseException) -> ExportError:
-    advice = "Try another format; s.module() and s.exported() still work in this process."
+def _unwritten(
+    program: Program, path: Path, backend: str | None, cause: BaseException
+) -> ExportError:
+    other = "it without the backend, with static sizes, or in " if backend else ""
+    advice = f"Try {other}another format; s.module() and s.exported() still work in this process."
     if "out of memory" in str(cause):
         advice = "Free some of the GPU's memory, or capture the model with smaller example inputs."
     elif re.search("No space left|File too large|quota exceeded", str(cause)):

@@ -162,16 +162,28 @@ def _writing_its_state(program: Program) -> Program:
 
 
 def _lowered(bundle: Bundle, xnnpack: bool) -> Any:
-    exir, programs = edge.exir(), list(bundle.values())
-    partitioners = []
-    if xnnpack:
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    programs = list(bundle.values())
+    if not xnnpack:
+        return _partitioned(programs, [])
+    from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-        _find_flatc()
-        partitioners.append(XnnpackPartitioner())
-        programs = [portable.applied_everywhere(_spell_out_tanh_gelu, each) for each in programs]
-        programs = list(map(_with_shared_weights_folded, programs))
-    if bundle.first.dialect.name == "aten":
+    _find_flatc()
+    programs = [portable.applied_everywhere(_spell_out_tanh_gelu, each) for each in programs]
+    programs = list(map(_with_shared_weights_folded, programs))
+    try:
+        return _partitioned(programs, [XnnpackPartitioner()])
+    except RuntimeError as error:
+        if "pass through arguments" not in str(error):
+            raise
+    # The delegate drops clones, and then cannot give one tensor as two. So they stay outside it.
+    configs = [each for each in ALL_PARTITIONER_CONFIGS if "clone" not in each.target_name]
+    return _partitioned(programs, [XnnpackPartitioner(configs=configs)])
+
+
+def _partitioned(programs: list[Program], partitioners: list[Any]) -> Any:
+    exir = edge.exir()
+    if programs[0].dialect.name == "aten":
         # Its verifier rejects operators that the runtime has; we ask the runtime instead.
         config = exir.EdgeCompileConfig(_check_ir_validity=False)
         return exir.to_edge_transform_and_lower(

@@ -206,3 +206,15 @@ def test_one_convolution_under_two_batch_norms(tmp_path):
     path = fxs.Surgery(model, x).save(tmp_path / "m.pte", backend="xnnpack", check=False)
     results = Runtime.get().load_program(path).load_method("forward").execute([x])
     torch.testing.assert_close(tuple(results), model(x))
+
+
+def test_a_tensor_and_its_copy_both_leave_the_delegate(tmp_path):
+    def model(x):
+        turned = x.relu().permute(0, 2, 1)
+        return turned.cumsum(1), turned.contiguous().cumsum(2)
+
+    fxs.Surgery(model, x := torch.randn(2, 3, 4)).save(
+        tmp_path / "m.pte", backend="xnnpack", check=False
+    )
+    assert_same(tuple(method(tmp_path / "m.pte").execute([x])), model(x))
+    assert b"XnnpackBackend" in (tmp_path / "m.pte").read_bytes()
