@@ -102,6 +102,13 @@ def _write_loadable(model: Any, quantised: dict[str, Quantised], folder: Path) -
         keys = _write(model, quantised, folder, in_words=in_words, original=original)
         checkpoint()
         if not (failure := _why_unloadable(model, keys, folder)):
+            if not (in_words and original):
+                warnings.warn(
+                    f"transformers cannot load {type(model).__name__} from the usual form of a "
+                    "checkpoint, so this has another. Other loaders, such as vLLM's, may fail.",
+                    SurgeryWarning,
+                    stacklevel=4,
+                )
             return
     wider = ", or int8 in place of int4," if "int4" in kinds else ""
     raise ExportError(

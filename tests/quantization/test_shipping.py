@@ -173,7 +173,7 @@ def reads_its_weights_to_initialise():
         ),
     ],
 )
-def test_a_checkpoint_takes_a_form_that_loads(make, skip, stored, tmp_path):
+def test_a_checkpoint_takes_a_form_that_loads(make, skip, stored, tmp_path, recwarn):
     pytest.importorskip("compressed_tensors")
     model, ids = make().eval(), torch.arange(3, 11)[None]
     s = fxs.Surgery(model, ids)
@@ -181,6 +181,8 @@ def test_a_checkpoint_takes_a_form_that_loads(make, skip, stored, tmp_path):
     loaded = type(model).from_pretrained(s.save(tmp_path, backend=BACKEND))
     assert_same(loaded(ids)[0], s.module()(ids)[0], rtol=1e-4, atol=1e-4)
     assert stored in load_file(tmp_path / "model.safetensors")
+    is_usual = make in (masked_lm, tied_in_a_part)
+    assert any("Other loaders" in str(each.message) for each in recwarn) != is_usual
 
 
 def test_a_checkpoint_that_would_not_load_replaces_nothing(tmp_path):
