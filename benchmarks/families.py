@@ -77,6 +77,26 @@ def diffusion() -> Built:
     return model, {"x": torch.randn(16, 1024, 1152), "condition": torch.randn(16, 1152)}
 
 
+def t5() -> Built:
+    sizes = {"d_model": 1024, "d_ff": 2816, "num_heads": 16, "feed_forward_proj": "gated-gelu"}
+    model, given = text("t5", (), 16, 512, padded=True, num_decoder_layers=1, **sizes)
+    return model.encoder, given
+
+
+def bart() -> Built:
+    model, given = text("bart", (), 16, 512, padded=True, encoder_layers=3, decoder_layers=3)
+    return model, given | {"decoder_input_ids": given["input_ids"][:, :128].clone()}
+
+
+def wav2vec2() -> Built:
+    return _model("wav2vec2", num_hidden_layers=4), {"input_values": torch.randn(8, 160_000)}
+
+
+_LATENT = {"n_routed_experts": 64, "moe_intermediate_size": 1408, "first_k_dense_replace": 1}
+_LATENT |= {"num_hidden_layers": 3, "vocab_size": 32000}
+_RELATIVE = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+_RELATIVE |= {"share_att_key": True, "position_biased_input": False}
+_BASIC = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 FAMILIES: dict[str, Callable[[], Built]] = {
     "llama-8b": partial(text, "llama", (4096, 14336, 32, 8), 4, 2048),
@@ -92,9 +112,30 @@ FAMILIES: dict[str, Callable[[], Built]] = {
     "resnet-50": partial(images, "resnet", 128, convolutional=True),
     "convnext": partial(images, "convnext", 128, convolutional=True),
 }
+
+
+# Further kinds and sizes, which ``zoo`` runs by name: all at once would not fit on one GPU.
+MORE: dict[str, Callable[[], Built]] = {
+    "t5": t5,
+    "bart": bart,
+    "wav2vec2": wav2vec2,
+    "deberta": partial(text, "deberta-v2", (768, 3072, 12), 16, 512, padded=True, **_RELATIVE),
+    "gpt-oss": partial(text, "gpt_oss", (), 2, 2048, num_hidden_layers=2, num_local_experts=32),
+    "deepseek": partial(text, "deepseek_v3", (2048, 10944, 16, 16), 4, 1024, **_LATENT),
+    "bloom": partial(text, "bloom", (2048,), 4, 1024, n_head=16, vocab_size=32000),
+    "phi3-short": partial(text, "phi3", (), 1, 200),
+    "clip-text": partial(text, "clip_text_model", (768, 3072, 12), 128, 77),
+    "dinov2": partial(images, "dinov2", 32, num_hidden_layers=4),
+    # With its default initialisation the result is too small for bfloat16's error to show.
+    "mobilenet": partial(images, "mobilenet_v2", 128, convolutional=True, initializer_range=0.15),
+    "segformer": partial(images, "segformer", 64),
+    "resnet-18": partial(images, "resnet", 32, **_BASIC),
+}
 # Nothing is tuned on these. Once something has been, they join the others and new ones come here.
 HELD_OUT: dict[str, Callable[[], Built]] = {
     "gpt-neox": partial(text, "gpt_neox", (2560, 10240, 32), 4, 2048),
     "roberta-large": partial(text, "roberta", (1024, 4096, 16), 24, 384, padded=True),
     "swin": partial(images, "swin", 64),
+    "olmo2": partial(text, "olmo2", (2048, 8192, 16, 16), 6, 1536),
+    "focalnet": partial(images, "focalnet", 48),
 }

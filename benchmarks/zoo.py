@@ -23,7 +23,7 @@ from torch import Tensor
 
 import fxsurgery as fxs
 from benchmarks import side_by_side
-from benchmarks.families import FAMILIES, HELD_OUT
+from benchmarks.families import FAMILIES, HELD_OUT, MORE
 from benchmarks.models import DEVICE, replayed
 from benchmarks.timing import busy_microseconds, kernel_times, print_table, ratio, time_in_turn
 
@@ -40,7 +40,7 @@ def measure(family: str, with_kernels: bool) -> dict[str, float]:
     """Microseconds for each variant. A result may be twice as far from float32's as eager's."""
     torch.manual_seed(0)
     with DEVICE:
-        model, given = (FAMILIES | HELD_OUT)[family]()
+        model, given = (FAMILIES | MORE | HELD_OUT)[family]()
     model, given = (
         model.to(torch.bfloat16).eval().requires_grad_(False),
         cast(given, torch.bfloat16),
@@ -111,7 +111,7 @@ def report(times: dict[str, dict[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = f"{', '.join(FAMILIES)}; held out, and not run by default: {', '.join(HELD_OUT)}"
+    names = f"{', '.join(FAMILIES)}; by name only: {', '.join(MORE | HELD_OUT)}"
     parser.add_argument("families", nargs="*", default=list(FAMILIES), help=names)
     parser.add_argument("--timeout", type=float, default=1200, help="in seconds, for all")
     parser.add_argument("--into", type=Path, help="run one family here, and write its times there")
