@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxsurgery.ir import nodes
+from fxsurgery.ir import nodes, shims
 from fxsurgery.ops.preconditions import known, same_shape
 from fxsurgery.passes.recognize import masks, sdpa_call
+from fxsurgery.passes.recognize.bands import read_band
 from fxsurgery.passes.recognize.capped_attention import capped_attention
 from fxsurgery.passes.recognize.layouts import Layouts, shape_of
 from fxsurgery.passes.recognize.matmuls import MATMULS, Operand, factors
@@ -33,8 +34,6 @@ from fxsurgery.rewrite.refusal import Refused
 
 # A fill this low stands for minus infinity, except in a row that has nothing else.
 _LOWEST_SCORE = -1e9
-# A score that is added to a fill this low leaves no trace, so the fill can be a bias.
-_ABSORBING = -1e30
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
@@ -144,6 +143,9 @@ def _propose(at: Cursor, variants: bool, dead: Container[Node] = ()) -> Proposal
     remaining, is_causal, blind = _settled_masks(at, scores, working, weights.zeroed, variants)
     if is_causal:
         masks.require_positive(scale)
+    may_absorb = working in (torch.bfloat16, torch.float32) and _may_absorb(
+        at, remaining, *shape[-2:]
+    )
 
     tensors += [each.tensor for each in remaining] + [each.tensor for each in scores.multipliers]
     layouts = Layouts(shape, tensors)
@@ -158,7 +160,9 @@ def _propose(at: Cursor, variants: bool, dead: Container[Node] = ()) -> Proposal
         [layouts.of_operand(*each) for each in operands],
         sdpa_call.factors_of(layouts, scores.multipliers),
         [sdpa_call.term_of(layouts, each, working) for each in remaining],
-        sdpa_call.Result(blind, layouts.spelled(folded) if folded else None, tuple(order), dtype),
+        sdpa_call.Result(
+            blind, may_absorb, layouts.spelled(folded) if folded else None, tuple(order), dtype
+        ),
         working,
         scale=scale,
         dropout_p=weights.dropout,
@@ -264,7 +268,7 @@ def _settled_masks(
     if finite and (len(fills) > 1 or biases):
         lowest = torch.finfo(dtype).min * (1 + torch.finfo(torch.float32).eps)
         require(
-            variants and all(lowest <= fill <= _ABSORBING for fill in finite),
+            variants and all(lowest <= fill <= sdpa_call.ABSORBING for fill in finite),
             "a finite fill is mixed with other masks, so a fully masked row would come out "
             "otherwise",
         )
@@ -275,6 +279,31 @@ def _settled_masks(
     )
     blind = "mean" if finite else "nan" if may_blind and not zeroed else "zeros"
     return [*biases, *(each._replace(fill=-math.inf) for each in hidden)], False, blind
+
+
+def _may_absorb(at: Cursor, applied: list[Mask], queries: Any, keys: Any) -> bool:
+    """Whether a query may meet nothing but huge fills, as one that is padding does.
+
+    A lone query is decoding, and its mask must stay as the passes for that read it.
+    """
+    if known(queries == 1) or known(keys == 0):
+        return False
+
+    def may_be_huge(mask: Mask) -> bool:
+        if not mask.is_bias or not dtype_of(mask.tensor).is_floating_point:
+            return not mask.is_bias and math.isfinite(mask.fill)
+        if mask.factor != 1 or mask.multipliers or not at.graph.is_constant(mask.tensor):
+            return True
+        held = at.graph.constant(mask.tensor)
+        with shims.outside_any_trace():
+            return held.is_meta or bool((held.isfinite() & (held < _LOWEST_SCORE)).any())
+
+    if not any(map(may_be_huge, applied)):
+        return False
+    first = applied[0]
+    is_alone = len(applied) == 1 and first.factor == 1 and not first.multipliers
+    in_place = is_alone and same_shape(at.value(first.place).shape[-2:], (queries, keys))
+    return not (in_place and known(queries <= keys) and read_band(at, first.tensor, queries, keys))
 
 
 def _meaning(at: Cursor, mask: Mask, matmul: Node) -> str | None:

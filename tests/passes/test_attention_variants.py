@@ -195,6 +195,29 @@ def test_lowered_graphs_fuse_for_every_size(model):
     assert only(s, SDPA)["is_causal"] == (model in (causal_sdpa, maximum_subtracted))
 
 
+def lowest_bias(q, k, v, keep):
+    bias = torch.where(hidden(keep), torch.finfo(q.dtype).min, q.new_zeros(()))
+    return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+
+def lowest_fill_after_a_bias(q, k, v, keep):
+    scores = q @ k.mT / 4 + v[..., :1].mT
+    return scores.masked_fill(hidden(keep), torch.finfo(q.dtype).min).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("model", [lowest_bias, lowest_fill_after_a_bias])
+def test_a_row_of_the_lowest_fill_gives_the_mean_on_any_kernel(model, dtype, device):
+    given = [each.to(device) for each in inputs(dtype, length=72)]
+    s, mean = fused(fxs.Surgery(model, given)), given[2][-1].mean(-2, keepdim=True)
+    assert_same(s.module()(*given)[-1], mean.expand(-1, 72, -1), rtol=2**-7, atol=2**-10)
+    assert (report := s.verify(device=device)).ok, report
+    # The CUDA kernels overflow on a row that has nothing higher than the fill.
+    s.expose(only(s, SDPA)["attn_mask"], name="mask")
+    assert s.module()(*given)[1]["mask"].amax(-1).min() > -10
+
+
 def test_lowering_leaves_no_copy_behind():
     assert calls(fused(lowered(fxs.Surgery(plain, inputs())))) == [SDPA]
 

@@ -15,6 +15,9 @@ from fxsurgery.passes.recognize.layouts import Layout, Layouts, Sizes, permuted,
 from fxsurgery.passes.recognize.scores import Mask, Multiplier
 from fxsurgery.rewrite import Cursor, require
 
+# A score that is added to a fill this low leaves no trace, so the fill can be a bias.
+ABSORBING = -1e30
+
 
 class Term(NamedTuple):
     """A ``Mask`` in the terms of the replacement."""
@@ -27,9 +30,13 @@ class Term(NamedTuple):
 
 
 class Result(NamedTuple):
-    """``blind`` is what a query that sees no key gets: "zeros", "nan" or the values' "mean"."""
+    """``blind`` is what a query that sees no key gets: "zeros", "nan" or the values' "mean".
+
+    With ``may_absorb``, a row of the mask may hold nothing above ``ABSORBING``.
+    """
 
     blind: str
+    may_absorb: bool
     shape: Sizes | None
     order: tuple[int, ...]
     dtype: torch.dtype
@@ -65,6 +72,12 @@ def attention(
     mask = functools.reduce(functools.partial(_with_term, tensors, dtype), terms, None)
     while mask is not None and mask.dim() < 2:
         mask = mask.unsqueeze(0)
+    highest = None
+    if mask is not None and form.may_absorb:
+        # PyTorch's CUDA kernels overflow on such a row. Its scores count for nothing in any case.
+        highest = mask.amax(-1, keepdim=True)
+        absorbs = (highest <= ABSORBING) & (highest != -torch.inf)
+        query, mask = query * absorbs.logical_not(), mask - torch.where(absorbs, highest, 0.0)
 
     if query.dim() == key.dim() == value.dim() == 3:  # The fused kernels take four axes only.
         result = F.scaled_dot_product_attention(
@@ -74,7 +87,10 @@ def attention(
         result = F.scaled_dot_product_attention(query, key, value, mask, **options)
     if mask is not None and form.blind != "zeros":
         # For a query that sees no key SDPA gives zeros; the hand-written code did not.
-        sees = (mask if mask.dtype == torch.bool else mask != -torch.inf).any(-1, keepdim=True)
+        if highest is not None:
+            sees = highest != -torch.inf
+        else:
+            sees = (mask if mask.dtype == torch.bool else mask != -torch.inf).any(-1, keepdim=True)
         result = torch.where(
             sees, result, value.mean(-2, keepdim=True) if form.blind == "mean" else torch.nan
         )
