@@ -145,10 +145,7 @@ def keep_values_before_assignments(graph: fx.Graph) -> None:
     while first.prev.target is aten.copy_.default and first.prev.name.startswith("copy__default"):
         first = first.prev
     readers = [node for node in graph.nodes if node >= first]
-    # `self.buffer += x` assigns the buffer to itself.
-    assigned = {
-        n.args[0] for n in readers[:-1] if not _is_written_version(*n.all_input_nodes[::-1])
-    }
+    assigned = {node.args[0] for node in readers[:-1] if not _assigns_it_to_itself(node)}
     for reader in readers if assigned else ():
         for source in reader.all_input_nodes[reader is not output :]:
             if nodes.is_tensor(source) and nodes.storage_owner(source) in assigned:
@@ -159,8 +156,10 @@ def keep_values_before_assignments(graph: fx.Graph) -> None:
                 reader.replace_input_with(source, copy)
 
 
-def _is_written_version(value: Node, buffer: Node | None = None) -> bool:
-    return buffer is None or (nodes.writes(value) and nodes.storage_owner(value) is buffer)
+def _assigns_it_to_itself(write: Node) -> bool:
+    """As ``self.buffer += x`` does."""
+    buffer, value = write.all_input_nodes[0], write.all_input_nodes[-1]
+    return value is buffer or (nodes.writes(value) and nodes.storage_owner(value) is buffer)
 
 
 def copy_overwritten_results(graph: fx.Graph, written: Mapping[int, str], dialect: Dialect) -> None:

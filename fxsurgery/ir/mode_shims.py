@@ -58,7 +58,9 @@ def compile_lock() -> Any:
 
 def as_if_compiling() -> Any:
     """A block in which ``torch.compiler.is_compiling()`` holds. It needs the tracing lock."""
-    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    if session := getattr(torch.compiler, "_compile_session_context", None):
+        return session()
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)  # In torch 2.11.
 
 
 class Modes:

@@ -221,4 +221,6 @@ def test_branches_compile_and_older_tracers_work(compilations):
     assert_same(fxs.Surgery(branching, -x).module(compile=True)(x), x.cos())
     model, x = nested()
     module = fxs.Surgery(model, (x,)).module()
-    assert_same([torch.jit.trace(module, x)(x), torch.vmap(module)(x[None])[0]], [model(x)] * 2)
+    assert_same(torch.vmap(module)(x[None])[0], model(x))
+    if hasattr(torch.jit, "trace"):  # It is gone from torch 2.16.
+        assert_same(torch.jit.trace(module, x)(x), model(x))
