@@ -279,9 +279,10 @@ def trace_flat(
     )
     effects = _lost_effects(traced.graph)
     written: frozenset[int] = frozenset()
-    if not functional.remove_private_writes(traced):
+    if _lost_track(traced) or not functional.remove_private_writes(traced):
         written = _written_inputs(traced.graph)
         traced = shims.trace(function, values, mode, functionalize=True)
+        require(not _lost_track(traced), "tracing cannot follow one of its tensors to the inputs")
     traced = _tidied(traced, mode)
     for _ in range(_LOWERING_ROUNDS if lower_to else 0):
         assert lower_to is not None
@@ -300,6 +301,12 @@ def trace_flat(
         if before == [node.target for node in traced.graph.nodes]:
             break
     return Fragment(traced, written, tuple(shims.assumptions(mode)), effects)
+
+
+def _lost_track(traced: GraphModule) -> bool:
+    """Whether a traced value became a constant, as happens around ``vmap`` in torch 2.16."""
+    read = (node for node in graphs.all_nodes(traced) if node.op == "get_attr")
+    return any(map(shims.is_fake, filter(torch.is_tensor, map(graphs.attribute, read))))
 
 
 def _lost_effects(graph: fx.Graph) -> tuple[str, ...]:

@@ -78,6 +78,16 @@ def test_as_a_replacement(replacement, kept):
     assert_same(s.module()(q), attention(q))
 
 
+def test_a_value_that_tracing_cannot_follow_is_no_constant():
+    @fxs.rule(root="sin")
+    def closing_over_a_fake(at):
+        fake = at.value(at.node)
+        return at.replace(lambda x: torch.cat([x[:2], fake[2:]]), at.args["self"])
+
+    found = fxs.Surgery(torch.sin, (torch.randn(4),)).find(closing_over_a_fake)
+    assert not found and "cannot follow" in found.refusals[0].reason
+
+
 def manual(q):
     return (q @ q.mT / 4).softmax(-1) @ q
 
