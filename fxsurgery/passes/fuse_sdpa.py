@@ -17,6 +17,7 @@ from fxsurgery.ops.preconditions import known, same_shape
 from fxsurgery.passes.recognize import masks, sdpa_call
 from fxsurgery.passes.recognize.bands import read_band
 from fxsurgery.passes.recognize.capped_attention import capped_attention
+from fxsurgery.passes.recognize.key_ranges import read_key_range
 from fxsurgery.passes.recognize.layouts import Layouts, shape_of
 from fxsurgery.passes.recognize.matmuls import MATMULS, Operand, factors
 from fxsurgery.passes.recognize.reading import call_of, can_use_triton, dtype_of, scaling
@@ -284,9 +285,15 @@ def _settled_masks(
 def _may_absorb(at: Cursor, applied: list[Mask], queries: Any, keys: Any) -> bool:
     """Whether a query may meet nothing but huge fills, as one that is padding does.
 
-    A lone query is decoding, and its mask must stay as the passes for that read it.
+    A lone query whose keys end at a position is decoding: the passes for that must find the end.
     """
-    if known(queries == 1) or known(keys == 0):
+
+    def has_an_end(mask: Mask) -> bool:
+        batch = (1, *at.value(mask.tensor).shape[:-3])[-1]
+        within = read_key_range(at, mask.tensor, batch, keys)
+        return bool(within.after or within.last)
+
+    if known(keys == 0) or (known(queries == 1) and any(map(has_an_end, applied))):
         return False
 
     def may_be_huge(mask: Mask) -> bool:

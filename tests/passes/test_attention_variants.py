@@ -207,15 +207,29 @@ def lowest_fill_after_a_bias(q, k, v, keep):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-@pytest.mark.parametrize("model", [lowest_bias, lowest_fill_after_a_bias])
-def test_a_row_of_the_lowest_fill_gives_the_mean_on_any_kernel(model, dtype, device):
+@pytest.mark.parametrize(
+    ("model", "queries"), [(lowest_bias, 72), (lowest_fill_after_a_bias, 72), (lowest_bias, 1)]
+)
+def test_a_row_of_the_lowest_fill_gives_the_mean_on_any_kernel(model, queries, dtype, device):
     given = [each.to(device) for each in inputs(dtype, length=72)]
+    given[0] = given[0][:, :, :queries].contiguous()
     s, mean = fused(fxs.Surgery(model, given)), given[2][-1].mean(-2, keepdim=True)
-    assert_same(s.module()(*given)[-1], mean.expand(-1, 72, -1), rtol=2**-7, atol=2**-10)
+    assert_same(s.module()(*given)[-1], mean.expand(-1, queries, -1), rtol=2**-7, atol=2**-10)
     assert (report := s.verify(device=device)).ok, report
     # The CUDA kernels overflow on a row that has nothing higher than the fill.
     s.expose(only(s, SDPA)["attn_mask"], name="mask")
     assert s.module()(*given)[1]["mask"].amax(-1).min() > -10
+
+
+def test_a_decoding_mask_keeps_its_last_key():
+    def decoding(q, k, v, position):
+        filled = torch.arange(k.shape[-2]).view(1, 1, 1, -1) <= position
+        bias = torch.where(filled, q.new_zeros(()), torch.finfo(q.dtype).min)
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+    q, k, v, _ = inputs(BF16)
+    s = fused(fxs.Surgery(decoding, (q[:, :, :1].contiguous(), k, v, torch.tensor(3))))
+    assert s.find(passes.simplify_attention)
 
 
 def test_lowering_leaves_no_copy_behind():
