@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
-from fxsurgery.capture import dtensors, lifting
+from fxsurgery.capture import dtensors, lifting, literals
 from fxsurgery.capture.agreement import disagreement
 from fxsurgery.capture.decoders import drop_caches
 from fxsurgery.capture.state import attributes_restored, through_buffers
@@ -282,9 +282,10 @@ def _traced(model: Any, module: nn.Module, inputs: Inputs, dynamic_shapes: Any) 
     # Export restores only what it sees, and would leave fake tensors in the rest.
     with attributes_restored(model), shims.without_autocast(), shims.without_partial_graph():
         before = _attributes_of_owner(model)
-        exported = torch.export.export(
-            module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
-        )
+        with literals.kept_on_meta(module, inputs):
+            exported = torch.export.export(
+                module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+            )
         _warn_of_assigned(before, _attributes_of_owner(model))
     return exported
 

@@ -66,6 +66,23 @@ def test_bad_arguments_are_refused(saved):
         fxs.Surgery(model, (example(),)).with_weights(folder)
 
 
+class WithLiterals(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x) * torch.tensor(2.5, device=x.device) + x.new_tensor([1, 2, 3, 4])
+        y = y[:, [1, 0, 3, 2]] - torch.as_tensor(data=(0.5, 1, 2, 4), device=x.device)
+        y[[2, 0]] = torch.asarray([7.0], dtype=x.dtype, device=x.device)
+        return y * torch.tensor(3), x.new_tensor(1 / 3), torch.as_tensor(y, device=x.device)
+
+
+@pytest.mark.parametrize("default_device", ["cpu", "meta"])
+def test_numbers_in_the_forward_keep_their_values(default_device, tmp_path):
+    model, x = WithLiterals(4, 4).double().eval(), torch.randn(3, 4).double()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with torch.device(default_device):
+        s = fxs.Surgery(WithLiterals(4, 4, device="meta").double().eval(), x.to("meta"))
+    torch.testing.assert_close(s.with_weights(tmp_path).module()(x), model(x), rtol=0, atol=0)
+
+
 def with_and_without_values(folder, family, **options):
     model = small(family, **options)
     model.save_pretrained(folder, save_original_format=False)
