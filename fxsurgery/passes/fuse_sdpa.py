@@ -241,8 +241,8 @@ def _working_dtype(scores: Scores, operands: list[Node], dtype: torch.dtype) -> 
         working = torch.promote_types(working, dtype_of(scores.chain[0]))
     narrowed = max((node for node in scores.chain if dtype_of(node) == dtype), default=None)
     for bias in (each for each in scores.masks if each.is_bias):
-        held, unscaled = dtype_of(bias.tensor), bias.factor == 1 and not bias.multipliers
-        if not (rounded and unscaled and narrowed and bias.place <= narrowed):
+        if bias.is_scaled or not (rounded and narrowed and bias.place <= narrowed):
+            held = dtype_of(bias.tensor)
             wider = held if held.is_floating_point else dtype_of(bias.place)
             working = torch.promote_types(working, wider)
     return working
@@ -267,9 +267,10 @@ def _settled_masks(
     fills = {each.fill for each in hidden}
     finite = fills - {-math.inf}
     if finite and (len(fills) > 1 or biases):
+        # A score that is added to a fill this low leaves no trace, so the fill can be a bias.
         lowest = torch.finfo(dtype).min * (1 + torch.finfo(torch.float32).eps)
         require(
-            variants and all(lowest <= fill <= sdpa_call.ABSORBING for fill in finite),
+            variants and all(lowest <= fill <= masks.HIDING for fill in finite),
             "a finite fill is mixed with other masks, so a fully masked row would come out "
             "otherwise",
         )
@@ -297,9 +298,11 @@ def _may_absorb(at: Cursor, applied: list[Mask], queries: Any, keys: Any) -> boo
         return False
 
     def may_be_huge(mask: Mask) -> bool:
-        if not mask.is_bias or not dtype_of(mask.tensor).is_floating_point:
-            return not mask.is_bias and math.isfinite(mask.fill)
-        if mask.factor != 1 or mask.multipliers or not at.graph.is_constant(mask.tensor):
+        if not mask.is_bias:
+            return math.isfinite(mask.fill)
+        if not dtype_of(mask.tensor).is_floating_point:
+            return False
+        if mask.is_scaled or not at.graph.is_constant(mask.tensor):
             return True
         held = at.graph.constant(mask.tensor)
         with shims.outside_any_trace():
@@ -308,14 +311,14 @@ def _may_absorb(at: Cursor, applied: list[Mask], queries: Any, keys: Any) -> boo
     if not any(map(may_be_huge, applied)):
         return False
     first = applied[0]
-    is_alone = len(applied) == 1 and first.factor == 1 and not first.multipliers
+    is_alone = len(applied) == 1 and not first.is_scaled
     in_place = is_alone and same_shape(at.value(first.place).shape[-2:], (queries, keys))
     return not (in_place and known(queries <= keys) and read_band(at, first.tensor, queries, keys))
 
 
 def _meaning(at: Cursor, mask: Mask, matmul: Node) -> str | None:
     matrix = at.value(matmul).shape[-2:]
-    scaled = mask.is_bias and (mask.factor != 1 or mask.multipliers)
+    scaled = mask.is_bias and mask.is_scaled
     if scaled or not same_shape(at.value(mask.place).shape[-2:], matrix):
         return None
     if mask.is_bias and not dtype_of(mask.tensor).is_floating_point:

@@ -59,6 +59,10 @@ class Mask(NamedTuple):
     def is_bias(self) -> bool:
         return self.when is None
 
+    @property
+    def is_scaled(self) -> bool:
+        return self.factor != 1 or bool(self.multipliers)
+
 
 @dataclass
 class Scores:

@@ -12,11 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxsurgery.passes.recognize.layouts import Layout, Layouts, Sizes, permuted, sizes_in
+from fxsurgery.passes.recognize.masks import HIDING
 from fxsurgery.passes.recognize.scores import Mask, Multiplier
 from fxsurgery.rewrite import Cursor, require
-
-# A score that is added to a fill this low leaves no trace, so the fill can be a bias.
-ABSORBING = -1e30
 
 
 class Term(NamedTuple):
@@ -32,7 +30,7 @@ class Term(NamedTuple):
 class Result(NamedTuple):
     """``blind`` is what a query that sees no key gets: "zeros", "nan" or the values' "mean".
 
-    With ``may_absorb``, a row of the mask may hold nothing above ``ABSORBING``.
+    With ``may_absorb``, a row of the mask may hold nothing above ``HIDING``.
     """
 
     blind: str
@@ -76,7 +74,7 @@ def attention(
     if mask is not None and form.may_absorb:
         # PyTorch's CUDA kernels overflow on such a row. Its scores count for nothing in any case.
         highest = mask.amax(-1, keepdim=True)
-        absorbs = (highest <= ABSORBING) & (highest != -torch.inf)
+        absorbs = (highest <= HIDING) & (highest != -torch.inf)
         query, mask = query * absorbs.logical_not(), mask - torch.where(absorbs, highest, 0.0)
 
     if query.dim() == key.dim() == value.dim() == 3:  # The fused kernels take four axes only.
