@@ -57,7 +57,7 @@ def with_every_kind(case, dtype):
     x, weight = normal(*x, dtype=dtype), normal(*weight, dtype=dtype) / 4
     shape = ops.conv_epilogue.reference(x, weight, [], "v1; return f32 acc", *window)[0].shape
     inputs = normal(shape[-1]), normal(*shape[:-1], 1), normal(*shape, dtype=dtype), normal()
-    check(x, weight, *window, inputs=inputs, steps=EVERY_KIND, more=f", {NAMES[dtype]} t0")
+    check(x, weight, *window, inputs=inputs, steps=EVERY_KIND, more=", f32 t0")
 
 
 @pytest.mark.parametrize("dtype", [HALF] if INTERPRETED else DTYPES, ids=str)
