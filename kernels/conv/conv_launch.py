@@ -27,6 +27,7 @@ def {kernel}_convolution(x, weight, {outputs}{inputs}{steps}{sizes}, channel_ste
 """
 _SIZES = "samples height width out_height out_width sample_step line_step column_step"
 _THREADS = 128
+_SUMS_OF_A_WARP = 2048  # that fit in its registers twice
 _WIDEST_WINDOW = 64  # of the depthwise kernel, which holds a line of it in registers
 
 
@@ -86,10 +87,14 @@ def prepare(
         kernel, rows, filters = "implicit_gemm", samples * out_height * out_width, filters // groups
         tile = _gemm_tile(rows, filters, weight, groups)
         programs = ceil_div(rows, tile.rows) * groups * ceil_div(filters, tile.columns)
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        # Tensor cores truncate as they add, which over many terms shows in a float32 result.
+        by_parts = x.itemsize == 2 and any(each.dtype == torch.float32 for each in outputs)
+        warps = max(tile.warps, tile.rows * tile.columns // _SUMS_OF_A_WARP if by_parts else 0)
+        options = {"num_warps": warps, "num_stages": tile.stages}
         fixed |= {"GROUPS": groups, "CHANNELS": int(channels), "FILTERS": int(filters)}
         fixed |= {"ROWS": tile.rows, "COLUMNS": tile.columns, "TERMS": tile.terms}
         fixed["PRECISION"] = FLOAT32_PRECISION if x.dtype == torch.float32 else None
+        fixed["BY_PARTS"] = by_parts
     counts = {"outputs": len(outputs), "inputs": len(kinds), "steps": len(kinds)}
     spelled = {"sizes": ", ".join(_SIZES.split()), "unspecialised": _SIZES.split()}
     window = {"down": tuple(axes[0]), "across": tuple(axes[1]), "kinds": kinds, "kernel": kernel}

@@ -21,6 +21,7 @@ def convolve(
     channel_step, UNIT: tl.constexpr,
     GROUPS: tl.constexpr, CHANNELS: tl.constexpr, FILTERS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, TERMS: tl.constexpr, PRECISION: tl.constexpr,
+    BY_PARTS: tl.constexpr,
 ):
     # fmt: on
     """``DOWN`` and ``ACROSS`` are each an ``Axis``. Channels and filters are those of a group."""
@@ -52,7 +53,10 @@ def convolve(
         right = load_weight(
             weight, ALL_TERMS, 1, first, start, end, ALL_TERMS, 1, COLUMNS, TERMS, False
         )
-        total = tl.dot(left, right, total, PRECISION)
+        if BY_PARTS:  # Triton would fold a plain sum back into the product.
+            total = tl.fma(tl.dot(left, right, None, PRECISION), 1.0, total)
+        else:
+            total = tl.dot(left, right, total, PRECISION)
 
     values = (total,)
     for i in tl.static_range(len(inputs)):

@@ -88,6 +88,13 @@ def test_a_convolution_loads_many_channels_at_a_time(groups, capability, needed)
     assert needed in ptx and "ld.global.b16" not in ptx
 
 
+def test_a_convolution_with_a_float32_result_adds_outside_the_tensor_cores():
+    factors, window = (empty(32, 28, 28, 72), empty(72, 3, 3, 72)), ((1, 1), (1,) * 4, (1, 1))
+    for dtype, adds in (("f32", True), ("bf16", False)):
+        ptx = ptx_of(ops.conv_epilogue, *factors, [], f"v1; return {dtype} acc", *window)
+        assert "wgmma" in ptx and bool(re.search(r"(add|fma)\S*\.f32", ptx)) == adds
+
+
 def test_hadamard_moves_16_bytes_at_a_time():
     ptx = ptx_of(ops.hadamard, empty(9, 4096), 128)
     assert "ld.global.v4" in ptx and "st.global.v4" in ptx

@@ -52,12 +52,12 @@ def check(x, weight, *window, inputs=(), steps="t3 = relu(acc)", more=""):
     return results[0]
 
 
-def with_every_kind(case, dtype):
+def with_every_kind(case, dtype, more=", f32 t0"):
     x, weight, *window = case
     x, weight = normal(*x, dtype=dtype), normal(*weight, dtype=dtype) / 4
     shape = ops.conv_epilogue.reference(x, weight, [], "v1; return f32 acc", *window)[0].shape
     inputs = normal(shape[-1]), normal(*shape[:-1], 1), normal(*shape, dtype=dtype), normal()
-    check(x, weight, *window, inputs=inputs, steps=EVERY_KIND, more=", f32 t0")
+    check(x, weight, *window, inputs=inputs, steps=EVERY_KIND, more=more)
 
 
 @pytest.mark.parametrize("dtype", [HALF] if INTERPRETED else DTYPES, ids=str)
@@ -67,9 +67,16 @@ def test_against_float64(name, dtype):
 
 
 @gpu_only
+@pytest.mark.parametrize("more", ["", ", f32 t0"], ids=["narrow", "wide"])
 @pytest.mark.parametrize("name", LARGE)
-def test_many_tiles(name):
-    with_every_kind(LARGE[name], HALF)
+def test_many_tiles(name, more):
+    with_every_kind(LARGE[name], HALF, more)
+
+
+@gpu_only
+@pytest.mark.parametrize("name", CASES)
+def test_without_a_wide_result(name):
+    with_every_kind(CASES[name], HALF, more="")
 
 
 @pytest.mark.parametrize("name", ["stem", "grouped", "depthwise, causal"])
