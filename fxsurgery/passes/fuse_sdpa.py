@@ -17,7 +17,6 @@ from fxsurgery.ops.preconditions import known, same_shape
 from fxsurgery.passes.recognize import masks, sdpa_call
 from fxsurgery.passes.recognize.bands import read_band
 from fxsurgery.passes.recognize.capped_attention import capped_attention
-from fxsurgery.passes.recognize.key_ranges import read_key_range
 from fxsurgery.passes.recognize.layouts import Layouts, shape_of
 from fxsurgery.passes.recognize.matmuls import MATMULS, Operand, factors
 from fxsurgery.passes.recognize.reading import call_of, can_use_triton, dtype_of, scaling
@@ -284,18 +283,7 @@ def _settled_masks(
 
 
 def _may_absorb(at: Cursor, applied: list[Mask], queries: Any, keys: Any) -> bool:
-    """Whether a query may meet nothing but huge fills, as one that is padding does.
-
-    A lone query whose keys end at a position is decoding: the passes for that must find the end.
-    """
-
-    def has_an_end(mask: Mask) -> bool:
-        batch = (1, *at.value(mask.tensor).shape[:-3])[-1]
-        within = read_key_range(at, mask.tensor, batch, keys)
-        return bool(within.after or within.last)
-
-    if known(keys == 0) or (known(queries == 1) and any(map(has_an_end, applied))):
-        return False
+    """Whether a query may meet nothing but huge fills, as one that is padding does."""
 
     def may_be_huge(mask: Mask) -> bool:
         if not mask.is_bias:
@@ -308,7 +296,7 @@ def _may_absorb(at: Cursor, applied: list[Mask], queries: Any, keys: Any) -> boo
         with shims.outside_any_trace():
             return held.is_meta or bool((held.isfinite() & (held < _LOWEST_SCORE)).any())
 
-    if not any(map(may_be_huge, applied)):
+    if known(keys == 0) or not any(map(may_be_huge, applied)):
         return False
     first = applied[0]
     is_alone = len(applied) == 1 and not first.is_scaled

@@ -221,15 +221,26 @@ def test_a_row_of_the_lowest_fill_gives_the_mean_on_any_kernel(model, queries, d
     assert s.module()(*given)[1]["mask"].amax(-1).min() > -10
 
 
-def test_a_decoding_mask_keeps_its_last_key():
-    def decoding(q, k, v, position):
-        filled = torch.arange(k.shape[-2]).view(1, 1, 1, -1) <= position
-        bias = torch.where(filled, q.new_zeros(()), torch.finfo(q.dtype).min)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_a_decoding_query_that_sees_no_key_gets_the_mean(dtype, device):
+    def decoding(q, k, v, keep, position):
+        filled = torch.arange(k.shape[-2], device=k.device).view(1, 1, 1, -1) <= position
+        bias = torch.where(filled & ~hidden(keep), q.new_tensor(0.0), torch.finfo(q.dtype).min)
         return (q @ k.mT / 4 + bias).softmax(-1) @ v
 
-    q, k, v, _ = inputs(BF16)
-    s = fused(fxs.Surgery(decoding, (q[:, :, :1].contiguous(), k, v, torch.tensor(3))))
-    assert s.find(passes.simplify_attention)
+    given = [each.to(device) for each in (*inputs(dtype, length=72), torch.tensor(3))]
+    given[0], mean = given[0][:, :, :1].contiguous(), given[2][-1].mean(-2, keepdim=True)
+    s = fused(fxs.Surgery(decoding, given))
+    results = [s.module()(*given)]
+    s.expose(only(s, SDPA)["attn_mask"], name="mask")
+    assert s.module()(*given)[1]["mask"].amax(-1).min() == 0
+    s.undo()
+    s.apply(passes.simplify_attention)
+    assert only(s, "fxsurgery.decode_attention")["last"] and "amax" not in calls(s)
+    assert (report := s.verify(device=device)).ok, report
+    for result in (*results, s.module()(*given), s.exported(portable=True).module()(*given)):
+        assert_same(result[-1], mean, rtol=2**-7, atol=2**-10)
 
 
 def test_lowering_leaves_no_copy_behind():

@@ -12,6 +12,7 @@ from fxsurgery import ops
 from fxsurgery.ops.preconditions import known, same_shape
 from fxsurgery.passes.recognize.key_ranges import KeyRange, as_operands, read_key_range
 from fxsurgery.passes.recognize.reading import call_if_fit, call_of
+from fxsurgery.passes.recognize.sdpa_call import unguarded
 from fxsurgery.rewrite import Cursor, Proposal
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -34,7 +35,7 @@ def as_decode_attention(at: Cursor, *, only_bounded: bool) -> Proposal | None:
     has_band = args.get("is_causal") or args.get("ahead") is not None
     if len(shape) != 4 or not known(shape[2] == 1) or has_band or args.get("dropout_p"):
         return None
-    mask = args["attn_mask" if "attn_mask" in args else "mask"]
+    query, mask = unguarded(at, query, args["attn_mask" if "attn_mask" in args else "mask"])
     within = read_key_range(at, mask, shape[0], at.value(key).shape[-2])
     if only_bounded and not (within.after or within.last):
         return None

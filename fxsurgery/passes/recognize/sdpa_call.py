@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from fxsurgery.passes.recognize.layouts import Layout, Layouts, Sizes, permuted, sizes_in
 from fxsurgery.passes.recognize.masks import HIDING
+from fxsurgery.passes.recognize.reading import call_of, dtype_of, same_sizes
 from fxsurgery.passes.recognize.scores import Mask, Multiplier
-from fxsurgery.rewrite import Cursor, require
+from fxsurgery.rewrite import Binding, Cursor, require
 
 
 class Term(NamedTuple):
@@ -72,10 +74,7 @@ def attention(
         mask = mask.unsqueeze(0)
     highest = None
     if mask is not None and form.may_absorb:
-        # PyTorch's CUDA kernels overflow on such a row. Its scores count for nothing in any case.
-        highest = mask.amax(-1, keepdim=True)
-        absorbs = (highest <= HIDING) & (highest != -torch.inf)
-        query, mask = query * absorbs.logical_not(), mask - torch.where(absorbs, highest, 0.0)
+        query, mask, highest = _guarded(query, mask)
 
     if query.dim() == key.dim() == value.dim() == 3:  # The fused kernels take four axes only.
         result = F.scaled_dot_product_attention(
@@ -95,6 +94,33 @@ def attention(
     if form.shape is not None:
         result = result.reshape(sizes_in(tensors, form.shape))
     return _cast(permuted(result, form.order), form.dtype)
+
+
+def _guarded(query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """PyTorch's CUDA kernels overflow on a row of huge fills. Its scores count for nothing."""
+    highest = mask.amax(-1, keepdim=True)
+    absorbs = (highest <= HIDING) & (highest != -torch.inf)
+    return query * absorbs.logical_not(), mask - torch.where(absorbs, highest, 0.0), highest
+
+
+def _guarded_query(query: Tensor, mask: Tensor) -> Tensor:
+    return _guarded(query, mask)[0]
+
+
+def _guarded_mask(mask: Tensor) -> Tensor:
+    return _guarded(mask, mask)[1]
+
+
+def unguarded(at: Cursor, query: Node, mask: Node | None) -> tuple[Node, Node | None]:
+    """Both from before that guard, for an operator that does not overflow."""
+    if call_of(at, mask, "sub") and call_of(at, query, "mul"):
+        zeroed, raised = at.match(_guarded_query, query), at.match(_guarded_mask, mask)
+        if isinstance(zeroed, Binding) and isinstance(raised, Binding):
+            given, bias = (at.graph.source(zeroed.values[name]) for name in ("query", "mask"))
+            is_alike = same_sizes(given, query) and dtype_of(given) == dtype_of(query)
+            if is_alike and bias is at.graph.source(raised.values["mask"]):
+                return given, bias
+    return query, mask
 
 
 def _with_term(
