@@ -278,7 +278,8 @@ def _export(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> P
 def _traced(model: Any, module: nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     args, kwargs = separate_copies(inputs)
     if dtensors.holds_dtensors(module):
-        return dtensors.export_local(module, (args, kwargs), dynamic_shapes)
+        with literals.kept_on_meta(module, inputs):
+            return dtensors.export_local(module, (args, kwargs), dynamic_shapes)
     # Export restores only what it sees, and would leave fake tensors in the rest.
     with attributes_restored(model), shims.without_autocast(), shims.without_partial_graph():
         before = _attributes_of_owner(model)
@@ -356,6 +357,11 @@ def _export_failure(model: Any, name: str, error: Exception, inputs: Inputs) -> 
         )
     elif "dynamic_shapes" in text or "Constraints violated" in text:
         advice = "Correct dynamic_shapes as torch suggests; an example size must be 2 or more."
+    elif "convert all Tensors to FakeTensors" in text and "device='meta'" in text:
+        advice = (
+            "On the meta device, a branch or a loop's body cannot make a tensor of numbers or "
+            "index by a list. Make that tensor before it, and pass it as an operand."
+        )
     elif "Cache" in text:
         advice = "A key-value cache cannot be an output: call the model with use_cache=False."
     else:

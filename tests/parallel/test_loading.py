@@ -3,6 +3,10 @@
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import distributed as dist
+from torch.distributed.tensor import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxsurgery as fxs
 from fxsurgery import passes
@@ -81,6 +85,44 @@ def test_numbers_in_the_forward_keep_their_values(default_device, tmp_path):
     with torch.device(default_device):
         s = fxs.Surgery(WithLiterals(4, 4, device="meta").double().eval(), x.to("meta"))
     torch.testing.assert_close(s.with_weights(tmp_path).module()(x), model(x), rtol=0, atol=0)
+
+
+@pytest.fixture
+def mesh():
+    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+def test_numbers_keep_their_values_beside_dtensors(mesh, tmp_path):
+    def built(device):
+        layers = torch.nn.Linear(4, 4, device=device), WithLiterals(4, 4, device=device)
+        return torch.nn.Sequential(*layers).double().eval()
+
+    model, x = built("cpu"), torch.randn(3, 4).double()
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    s = fxs.Surgery(parallelize_module(built("meta"), mesh, {"0": ColwiseParallel()}), x.to("meta"))
+    torch.testing.assert_close(s.with_weights(tmp_path).module()(x), model(x), rtol=0, atol=0)
+
+
+def test_numbers_in_a_branch_are_refused_with_a_way_out(tmp_path):
+    class Inside(torch.nn.Linear):
+        def forward(self, x):
+            branches = lambda y: y * y.new_tensor([1, 2, 3, 4]), lambda y: y + 1
+            return torch.cond(x.sum() > 0, *branches, (super().forward(x),))
+
+    class Before(torch.nn.Linear):
+        def forward(self, x):
+            operands = super().forward(x), x.new_tensor([1, 2, 3, 4])
+            return torch.cond(x.sum() > 0, lambda y, n: y * n, lambda y, n: y + 1, operands)
+
+    model, x = Before(4, 4).eval().requires_grad_(False), torch.rand(3, 4)
+    with pytest.raises(fxs.CaptureError, match="pass it as an operand"):
+        fxs.Surgery(Inside(4, 4, device="meta").eval(), x.to("meta"))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    s = fxs.Surgery(Before(4, 4, device="meta").eval(), x.to("meta")).with_weights(tmp_path)
+    expected = torch.nn.functional.linear(x, model.weight, model.bias) * torch.arange(1, 5)
+    torch.testing.assert_close(s.module()(x), expected)
 
 
 def with_and_without_values(folder, family, **options):
