@@ -277,17 +277,16 @@ def _export(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> P
 
 def _traced(model: Any, module: nn.Module, inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     args, kwargs = separate_copies(inputs)
-    if dtensors.holds_dtensors(module):
-        with literals.kept_on_meta(module, inputs):
+    with literals.kept_on_meta(module, inputs):
+        if dtensors.holds_dtensors(module):
             return dtensors.export_local(module, (args, kwargs), dynamic_shapes)
-    # Export restores only what it sees, and would leave fake tensors in the rest.
-    with attributes_restored(model), shims.without_autocast(), shims.without_partial_graph():
-        before = _attributes_of_owner(model)
-        with literals.kept_on_meta(module, inputs):
+        # Export restores only what it sees, and would leave fake tensors in the rest.
+        with attributes_restored(model), shims.without_autocast(), shims.without_partial_graph():
+            before = _attributes_of_owner(model)
             exported = torch.export.export(
                 module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
             )
-        _warn_of_assigned(before, _attributes_of_owner(model))
+            _warn_of_assigned(before, _attributes_of_owner(model))
     return exported
 
 
